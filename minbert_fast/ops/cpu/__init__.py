@@ -1,0 +1,1 @@
+"""Calls into the C++ kernels of `csrc/cpu/`. Arguments arrive checked and contiguous."""

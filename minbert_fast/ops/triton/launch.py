@@ -1,0 +1,18 @@
+"""Starts a kernel, and names the kinds of value that kernels take."""
+
+from typing import Any, TypeAlias
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
+    """Triton launches on the current device, which need not be the tensors'."""
+    if programs:
+        with torch.cuda.device_of(first):
+            kernel[(programs,)](first, *arguments, **options)

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when a kernel is defined, so it must be set before any is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(monkeypatch):
+    from minbert_fast.errors import warn_fallback
+
+    monkeypatch.delenv("MINBERT_BACKEND", raising=False)
+    monkeypatch.delenv("MINBERT_CPU_ISA", raising=False)
+    warn_fallback.cache_clear()
+    torch.manual_seed(0)

@@ -1,0 +1,94 @@
+"""Compiles every Triton configuration for one architecture, with no GPU: `python -m ... 90`.
+
+The real launchers run, with a stand-in driver, and stop short of the launch. So Triton specialises
+each kernel just as it would on a card. Prints one JSON line for each compiled kernel.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from minbert_fast.ops.rows import MAX_NORM_WIDTH, chunk_sums
+from minbert_fast.ops.triton import attention, embedding, gelu, layer_norm
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# One for each tile width. 26 also takes the path for rows that are not aligned.
+HEAD_SIZES = (26, 64, 128)
+WIDTHS = (26, 384, 768, 2048, 4096, MAX_NORM_WIDTH)
+DROPOUTS = ((0.0, None), (0.1, torch.tensor(1)))
+TOKENS = 40
+
+
+def launch_attention(dtype, head_size, dropout):
+    qkv = torch.empty(TOKENS, 3, 12, head_size, dtype=dtype)
+    out, stats = qkv[:, 0].contiguous(), torch.empty(TOKENS, 12, 2)
+    batch = torch.tensor([0, TOKENS]), TOKENS, *dropout
+    attention.forward(qkv, *batch, out, stats)
+    attention.backward(out, qkv, out, stats, *batch, qkv)
+
+
+def launch_row_kernels(dtype, stream_dtype, width, dropout):
+    x, stream = (torch.empty(TOKENS, width, dtype=each) for each in (dtype, stream_dtype))
+    vector, sums = stream[0], chunk_sums("triton", x, 3)
+    options = 1e-12, *dropout
+    layer_norm.forward(x, vector, stream, vector, vector, *options, stream)
+    layer_norm.backward(stream, x, vector, stream, vector, *options, x, stream, sums)
+    if dropout[1] is None:
+        layer_norm.forward(x, None, None, vector, vector, *options, x)
+        layer_norm.backward(x, x, None, None, vector, *options, x, x, sums)
+    ids = torch.zeros(3, TOKENS, dtype=torch.long)
+    embedding.forward(ids, [stream] * 3, vector, vector, *options, stream)
+    embedding.backward(stream, ids, [stream] * 3, vector, *options, x.float(), sums)
+    gelu.forward(x, vector, x)
+    gelu.backward(x, x, vector, x, sums)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"shared": kernel.metadata.shared, "registers": registers, "spilled": stack}
+
+
+def main(architecture):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    run, seen, case = JITFunction.run, set(), {}
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            name = f"{self.fn.__module__.rpartition('.')[2]}.{self.fn.__name__}"
+            print(json.dumps({"kernel": name, "grid": grid, **case, **resources(kernel)}))
+
+    JITFunction.run = compile_only
+    for dtype, size, dropout in itertools.product(DTYPES, HEAD_SIZES, DROPOUTS):
+        case = {"dtype": str(dtype), "size": size, "dropout": dropout[0]}
+        launch_attention(dtype, size, dropout)
+    for dtype, size, dropout in itertools.product(DTYPES, WIDTHS, DROPOUTS):
+        case = {"dtype": str(dtype), "size": size, "dropout": dropout[0]}
+        launch_row_kernels(dtype, dtype, size, dropout)
+        if size == 768:  # Autocast's mix: 16-bit products, fp32 weights and residual.
+            launch_row_kernels(dtype, torch.float32, size, dropout)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
