@@ -1,0 +1,156 @@
+"""The optimizer's torch face: arguments, state and the order of a step."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from minbert_fast.optim import kernels
+
+
+class FusedAdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW` in one pass over memory: clip, decay, update and the 16-bit copy.
+
+    A 16-bit parameter gets an fp32 master weight and fp32 moments, so small updates are not lost.
+    `max_grad_norm` clips by the norm over all groups, as `clip_grad_norm_` would, but leaves
+    `.grad` as it is. `foreach` and `fused` choose among torch's implementations, and do nothing.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        for name, wanted in (("capturable", capturable), ("differentiable", differentiable)):
+            if wanted:
+                raise ValueError(f"FusedAdamW does not support {name}=True; use torch.optim.AdamW")
+        for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
+            if not value >= 0:
+                raise ValueError(f"{name} must be 0 or more; got {value}")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(
+                f"betas must be two numbers from 0 up to, not including, 1; got {betas}"
+            )
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be above 0, or None; got {max_grad_norm}")
+        self._registered: set[Tensor] = set()
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._registered.update(self.param_groups[-1]["params"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_registered": self._registered}
+
+    @torch.no_grad()
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, grad_scale: Tensor | float = 1.0
+    ) -> Any:
+        """One update. `grad_scale` multiplies every gradient first, at no cost: use it to undo a
+        loss scale, or to clip by a norm that was taken over several ranks."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        updates = [
+            kernels.Update(param, param.grad, self._checked_state(param, group), group)
+            for group in self.param_groups
+            for param in group["params"]
+            if param.grad is not None
+        ]
+        if not updates:
+            return loss
+        if (max_norm := self._max_grad_norm()) is not None:
+            norm = kernels.sum_of_squares(update.grad for update in updates).sqrt()
+            grad_scale = grad_scale * kernels.clip_scale(norm * abs(grad_scale), max_norm)
+        # ZeRO calls step() once per group, so the count lives with the parameter.
+        torch._foreach_add_([update.state["step"] for update in updates], 1)
+        kernels.apply(updates, grad_scale)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes the state of a `torch.optim.AdamW`."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group.setdefault("max_grad_norm", self.defaults["max_grad_norm"])
+        # torch has cast the state to each parameter's dtype, which rounds an fp32 master.
+        keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        params = chain.from_iterable(group["params"] for group in self.param_groups)
+        for key, param in zip(keys, params, strict=True):
+            for name, saved in state_dict["state"].get(key, {}).items():
+                if name == "step":
+                    self.state[param][name] = _step_count(float(saved))
+                elif isinstance(saved, Tensor):
+                    self.state[param][name] = _state_copy(saved, param)
+
+    def _max_grad_norm(self) -> float | None:
+        limits = {group["max_grad_norm"] for group in self.param_groups}
+        if len(limits) > 1:
+            raise ValueError(f"max_grad_norm covers all groups, so they must agree; got {limits}")
+        limit = limits.pop()
+        params = chain.from_iterable(group["params"] for group in self.param_groups)
+        if limit is not None and not self._registered.issuperset(params):
+            raise RuntimeError(
+                "max_grad_norm would clip each shard by its own norm, because a wrapper such as "
+                "ZeRO has replaced the parameters; use DeepSpeed's gradient_clipping instead"
+            )
+        return limit
+
+    def _checked_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        """Creates what is missing, and checks the rest, as the kernels take raw pointers."""
+        grad = param.grad
+        if grad is None or grad.is_sparse:
+            raise RuntimeError("FusedAdamW needs dense gradients; use torch.optim.SparseAdam")
+        state = self.state[param]
+        if "step" not in state:
+            state["step"] = _step_count(0)
+        for name in ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])):
+            if name not in state:
+                state[name] = _state_copy(param, param).zero_()
+        if _state_dtype(param) == param.dtype:
+            state.pop("master", None)
+        elif "master" not in state:
+            state["master"] = _state_copy(param, param)
+        for name, tensor in (("gradient", grad), *state.items()):
+            if name != "step" and (tensor.shape != param.shape or tensor.device != param.device):
+                raise RuntimeError(
+                    f"a parameter is {list(param.shape)} on {param.device}, but its {name} is "
+                    f"{list(tensor.shape)} on {tensor.device}"
+                )
+        return state
+
+
+def _step_count(steps: float) -> Tensor:
+    return torch.tensor(steps, dtype=torch.float32, device="cpu")
+
+
+def _state_dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def _state_copy(values: Tensor, param: Tensor) -> Tensor:
+    return values.detach().to(
+        param.device, _state_dtype(param), copy=True, memory_format=torch.contiguous_format
+    )

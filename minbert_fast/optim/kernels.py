@@ -1,0 +1,172 @@
+"""Runs AdamW's update, and the gradient norm, on the best kernel that each tensor can use."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from ctypes import c_float, c_int64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw as torch_adamw
+
+from minbert_fast.errors import InputError, warn_fallback
+from minbert_fast.ops import backend, native
+from minbert_fast.ops.rows import widened
+
+CUDA = "cuda"
+_DTYPES = {
+    "cpu": (torch.float32, torch.bfloat16),
+    "cuda": (torch.float32, torch.bfloat16, torch.float16),
+}
+
+
+class Update(NamedTuple):
+    """One parameter's step. Its state's count already includes this step."""
+
+    param: Tensor
+    grad: Tensor
+    state: dict[str, Tensor]
+    group: dict[str, Any]
+
+
+def choose(device: torch.device, dtype: torch.dtype) -> backend.Choice:
+    """Triton has no optimizer: forcing it leaves each device its own kernel."""
+    forced = backend.forced_name()
+    if forced == backend.REFERENCE:
+        return backend.Choice(backend.REFERENCE, "MINBERT_BACKEND asks for it")
+    try:
+        if dtype not in _DTYPES.get(device.type, ()):
+            raise native.Unavailable(f"it has no kernel for {dtype} on {device.type}")
+        if device.type == "cpu":
+            return backend.Choice(backend.CPU, native.active_isa())
+        if forced == backend.CPU:
+            raise native.Unavailable("its parameters are on a GPU")
+        native.cuda_library(device)
+        return backend.Choice(CUDA, "multi-tensor")
+    except native.Unavailable as reason:
+        if forced == backend.CPU:
+            raise InputError(f"MINBERT_BACKEND=cpu cannot run FusedAdamW: {reason}") from None
+        warn_fallback(f"FusedAdamW is using torch's AdamW kernel, because {reason}")
+        return backend.Choice(backend.REFERENCE, str(reason))
+
+
+def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
+    """Steps every parameter, with its gradient times `grad_scale`."""
+    batches: dict[tuple[torch.device, torch.dtype, bool], list[Update]] = defaultdict(list)
+    for update in updates:
+        param = update.param
+        batches[param.device, param.dtype, param.is_contiguous()].append(update)
+    for (device, dtype, contiguous), batch in batches.items():
+        name = choose(device, dtype).name
+        if name != backend.REFERENCE and not contiguous:
+            warn_fallback("FusedAdamW is using torch's AdamW kernel for non-contiguous parameters")
+        if name == backend.REFERENCE or not contiguous:
+            _reference(batch, grad_scale)
+            continue
+        # The list keeps any copied gradient alive while the kernel holds its address.
+        batch = [update._replace(grad=update.grad.contiguous()) for update in batch]
+        table = (native.AdamWTensor * len(batch))(*map(_describe, batch))
+        if name == CUDA:
+            _launch_cuda(table, grad_scale, device)
+        else:
+            scale = c_float(float(grad_scale))
+            native.cpu_library().minbert_adamw(table, c_int64(len(table)), scale)
+        # Autograd, and any cached copy of a weight, cannot see a write through a raw pointer.
+        torch.autograd.graph.increment_version([update.param for update in batch])
+
+
+def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
+    """A float64 scalar on the first tensor's device. It does not wait for a GPU."""
+    batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        batches[tensor.device, tensor.dtype].append(tensor.contiguous())
+    total = torch.zeros((), dtype=torch.float64, device=next(iter(batches), ("cpu",))[0])
+    for (device, dtype), batch in batches.items():
+        if device.type == "cpu" and choose(device, dtype).name == backend.CPU:
+            entries = (native.SizedArray(native.array(each), each.numel()) for each in batch)
+            table = (native.SizedArray * len(batch))(*entries)
+            total += native.cpu_library().minbert_sum_of_squares(table, c_int64(len(table)))
+        else:
+            norms = torch._foreach_norm(batch, 2, torch.promote_types(dtype, torch.float32))
+            total += torch.stack(norms).double().square().sum().to(total.device)
+    return total
+
+
+def clip_scale(norm: Tensor, max_norm: float) -> Tensor:
+    """The factor that `torch.nn.utils.clip_grad_norm_` applies."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
+def _describe(update: Update) -> Any:
+    param, grad, state, group = update
+    lr, step = float(group["lr"]), float(state["step"])
+    beta1, beta2 = map(float, group["betas"])
+    return native.AdamWTensor(
+        param=native.array(param),
+        grad=native.array(grad),
+        master=native.pointer(state.get("master")),
+        exp_avg=native.pointer(state["exp_avg"]),
+        exp_avg_sq=native.pointer(state["exp_avg_sq"]),
+        max_exp_avg_sq=native.pointer(state["max_exp_avg_sq"] if group["amsgrad"] else None),
+        size=param.numel(),
+        grad_sign=-1.0 if group["maximize"] else 1.0,
+        decay=1.0 - lr * group["weight_decay"],
+        one_minus_beta1=1.0 - beta1,
+        beta2=beta2,
+        one_minus_beta2=1.0 - beta2,
+        step_size=lr / (1.0 - beta1**step),
+        inv_sqrt_bias2=1.0 / math.sqrt(1.0 - beta2**step),
+        eps=group["eps"],
+    )
+
+
+def _launch_cuda(table: Any, grad_scale: Tensor | float, device: torch.device) -> None:
+    scale = _on_device(grad_scale, device)
+    with torch.cuda.device(device):
+        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+        error = native.cuda_library(device).minbert_cuda_adamw(
+            table, c_int64(len(table)), native.pointer(scale), stream
+        )
+    if error:
+        raise RuntimeError(f"FusedAdamW's CUDA kernel did not start: {error.decode()}")
+
+
+def _on_device(scale: Tensor | float, device: torch.device) -> Tensor | None:
+    if isinstance(scale, Tensor):
+        return scale.to(device, torch.float32)
+    return None if scale == 1.0 else torch.full((), scale, dtype=torch.float32, device=device)
+
+
+def _reference(batch: Sequence[Update], grad_scale: Tensor | float) -> None:
+    """torch's own AdamW on the master weights: its fused kernel where that runs."""
+    first = batch[0].param
+    fused = first.is_cuda and first.is_contiguous() and first.is_floating_point()
+    scale = grad_scale.to(first.device) if isinstance(grad_scale, Tensor) else grad_scale
+    by_group: dict[int, list[Update]] = defaultdict(list)
+    for update in batch:
+        by_group[id(update.group)].append(update)
+    for updates in by_group.values():
+        group, states = updates[0].group, [update.state for update in updates]
+        mastered = [
+            (each.param, each.state["master"]) for each in updates if "master" in each.state
+        ]
+        for param, master in mastered:
+            master.copy_(torch.where(master.to(param.dtype) == param, master, param))
+        earlier_steps = torch.stack([state["step"] for state in states]) - 1
+        torch_adamw(
+            [update.state.get("master", update.param) for update in updates],
+            [(widened(update.grad) * scale).contiguous() for update in updates],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],
+            list(earlier_steps.to(first.device if fused else "cpu")),
+            fused=fused,
+            has_complex=first.is_complex(),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            lr=float(group["lr"]),
+            **{key: group[key] for key in ("amsgrad", "weight_decay", "eps", "maximize")},
+        )
+        for param, master in mastered:
+            param.copy_(master)
