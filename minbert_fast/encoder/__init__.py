@@ -1,0 +1,1 @@
+"""Packed BERT, and its transformers face."""
