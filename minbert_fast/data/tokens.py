@@ -1,0 +1,73 @@
+"""Tokenised texts in flat arrays, and packed batches of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.ops import Packing
+
+_TEXTS_PER_CALL = 4096  # The tokenizer's results are many times larger than the arrays.
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Token ids and types of many sequences, end to end."""
+
+    ids: np.ndarray
+    types: np.ndarray
+    lengths: np.ndarray
+    truncated: int = 0
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def positions(self) -> np.ndarray:
+        return np.arange(len(self.ids)) - np.repeat(self.starts, self.lengths)
+
+    def take(self, rows: np.ndarray) -> "Sequences":
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        index = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
+        return Sequences(self.ids[index], self.types[index], lengths)
+
+    def pack(self) -> PackedTokens:
+        ids, types, positions = (
+            torch.from_numpy(values).long() for values in (self.ids, self.types, self.positions())
+        )
+        return PackedTokens(ids, types, positions, Packing(self.lengths.tolist()))
+
+
+def join(parts: Sequence[Sequences]) -> Sequences:
+    return Sequences(
+        np.concatenate([part.ids for part in parts]),
+        np.concatenate([part.types for part in parts]),
+        np.concatenate([part.lengths for part in parts]),
+        sum(part.truncated for part in parts),
+    )
+
+
+def tokenise(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> Sequences:
+    """One sequence for each row: `[CLS] a [SEP]`, or with two columns `[CLS] a [SEP] b [SEP]`."""
+    parts = []
+    for start in range(0, len(columns[0]), _TEXTS_PER_CALL):
+        texts = (column[start : start + _TEXTS_PER_CALL] for column in columns)
+        encodings = tokenizer(*texts, truncation=True, max_length=max_length).encodings
+        parts.append(
+            Sequences(
+                np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int32),
+                np.fromiter(chain.from_iterable(each.type_ids for each in encodings), np.int8),
+                np.fromiter(map(len, encodings), np.int64),
+                truncated=sum(bool(each.overflowing) for each in encodings),
+            )
+        )
+    return join(parts)

@@ -1,0 +1,1 @@
+"""Pooling, heads, losses, metrics and the multitask model."""

@@ -1,0 +1,118 @@
+"""From pooled vectors to a task's outputs: logits, or a score."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    width: int  # Of a pooled vector.
+    outputs: int
+    top_score: float | None  # The top of the range when the output is a score; None for logits.
+    hidden: tuple[int, ...] = ()
+    dropout: float = 0.0
+
+
+class Head(nn.Module):
+    texts = 2  # In an example.
+    separate = True  # Whether each text is encoded by itself, as in a bi-encoder.
+    has_layers = False
+
+    def __init__(self, shape: HeadShape) -> None:
+        super().__init__()
+        self.shape = shape
+
+
+class Layers(Head):
+    """Dropout and a linear layer, after any hidden layers, over features of the vectors."""
+
+    has_layers = True
+
+    def __init__(self, shape: HeadShape) -> None:
+        super().__init__(shape)
+        inputs = self.features(*[torch.ones(1, shape.width)] * (1 + self.separate)).shape[1]
+        sizes = pairwise((inputs, *shape.hidden, shape.outputs))
+        layers = [nn.Linear(*size) for size in sizes]
+        for layer in layers:
+            nn.init.normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+        # Starting mid-range spares the encoder the large first gradients of a score near zero.
+        nn.init.constant_(layers[-1].bias, (shape.top_score or 0) / 2)
+        self.hidden, self.output = nn.ModuleList(layers[:-1]), layers[-1]
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def features(self, *vectors: Tensor) -> Tensor:
+        return torch.cat(vectors, dim=1)
+
+    def forward(self, *vectors: Tensor) -> Tensor:
+        x = self.features(*vectors).to(self.output.weight.dtype)
+        for layer in self.hidden:
+            x = F.gelu(layer(self.dropout(x)))
+        return self.output(self.dropout(x)).float()
+
+
+class Linear(Layers):
+    texts, separate = 1, False
+
+
+class CrossEncoder(Layers):
+    separate = False
+
+
+class Concatenation(Layers):
+    """[u, v]"""
+
+
+class Sbert(Layers):
+    def features(self, *vectors: Tensor) -> Tensor:
+        u, v = vectors
+        return torch.cat([u, v, (u - v).abs(), _cosine(u, v)], dim=1)
+
+
+class DifferenceProduct(Layers):
+    def features(self, *vectors: Tensor) -> Tensor:
+        u, v = vectors
+        return torch.cat([(u - v).abs(), u * v], dim=1)
+
+
+class Cosine(Head):
+    """The cosine, laid over the range of scores: 2.5 (cosine + 1) for STS. For two classes the same
+    fraction is the probability."""
+
+    def fraction(self, cosine: Tensor) -> Tensor:
+        return (cosine + 1) / 2
+
+    def forward(self, u: Tensor, v: Tensor) -> Tensor:
+        fraction, top = self.fraction(_cosine(u, v)), self.shape.top_score
+        return fraction.logit(eps=1e-6) if top is None else fraction * top
+
+
+class ReluCosine(Cosine):
+    def fraction(self, cosine: Tensor) -> Tensor:
+        return cosine.relu()
+
+
+class DotProduct(Head):
+    def forward(self, u: Tensor, v: Tensor) -> Tensor:
+        return (u.float() * v.float()).sum(dim=1, keepdim=True)
+
+
+def _cosine(u: Tensor, v: Tensor) -> Tensor:
+    # BERT's cosines crowd near 1, where bf16 has few values.
+    return F.cosine_similarity(u.float(), v.float())[:, None]
+
+
+HEADS: dict[str, type[Head]] = {
+    "linear": Linear,
+    "cross-encoder": CrossEncoder,
+    "concatenation": Concatenation,
+    "sbert": Sbert,
+    "difference-product": DifferenceProduct,
+    "cosine": Cosine,
+    "relu-cosine": ReluCosine,
+    "dot-product": DotProduct,
+}
