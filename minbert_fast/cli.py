@@ -1,0 +1,88 @@
+"""The `minbert-fast` commands. Each imports what it needs, so that `--help` is instant."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from minbert_fast.errors import InputError
+
+_PLAIN = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+app = typer.Typer(help="Fine-tune a stock BERT, fast.", no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
+# For train.py, which takes the train command's flags with no command name.
+launched = typer.Typer(**_PLAIN)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # The first rank usually meets the same fault, and the launcher then ends this one.
+            time.sleep(20)
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+@launched.command()
+def train(
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="A DeepSpeed config; ours is its minbert section.")
+    ] = None,
+    data: Annotated[
+        str | None, Option(metavar="DIR", help="The tasks' files. Default: a tiny bundled sample.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="A Hub name or a folder. Default: google-bert/bert-base-uncased."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: a new folder under runs/.")
+    ] = None,
+    max_steps: Annotated[
+        int | None, Option(metavar="N", help="Train for N steps; the schedule is fitted to them.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last complete checkpoint in --output.")
+    ] = False,
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="Override a setting by its dotted path. Repeatable."
+        ),
+    ] = None,
+    local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0,
+) -> None:
+    """Fine-tune BERT on SST-5, Quora and STS at once."""
+    from minbert_fast.training.config import load_config
+    from minbert_fast.training.job import prepare
+    from minbert_fast.training.loop import Trainer
+    from minbert_fast.training.ranks import Ranks
+
+    ranks = Ranks.from_environment()
+    with _one_line_errors(), ranks.disconnecting():
+        flags = {"data": data, "model": model, "max_steps": max_steps}
+        loaded = load_config(config, assignments or (), flags, ranks.count)
+        results = Trainer(prepare(loaded, output, resume, ranks)).run()
+    if results:
+        print(json.dumps({key: results[key] for key in ("dev", "train")}))
+
+
+@app.command()
+def compare(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
+    """Print finished runs side by side."""
+    from minbert_fast.report.comparison import compare_runs
+
+    with _one_line_errors():
+        print(compare_runs(runs))

@@ -1,0 +1,68 @@
+"""The files of a finished run, from which its page is drawn."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minbert_fast.errors import InputError
+
+_METRICS, _HISTORY, _PREDICTIONS = "metrics.json", "history.json", "dev-predictions.jsonl"
+
+
+@dataclass(frozen=True)
+class Predictions:
+    texts: Sequence[Sequence[str]]
+    labels: np.ndarray
+    values: np.ndarray
+
+
+def write_run(
+    folder: Path,
+    metrics: dict[str, Any],
+    history: dict[str, Any],
+    predictions: Mapping[str, Predictions],
+) -> None:
+    with (folder / _PREDICTIONS).open("w", encoding="utf-8") as file:
+        for task, each in predictions.items():
+            for texts, label, value in zip(each.texts, each.labels, each.values, strict=True):
+                row = {"task": task, "texts": texts, "label": label, "prediction": value}
+                file.write(json.dumps(row) + "\n")
+    (folder / _HISTORY).write_text(json.dumps(history) + "\n")
+    (folder / _METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
+
+
+def read_metrics(run: Path) -> dict[str, Any]:
+    """`run` is a run's folder, or its metrics file."""
+    path = run / _METRICS if run.is_dir() else run
+    if not path.is_file():
+        raise InputError(f"{path}: no such file; only a finished run has metrics")
+    try:
+        metrics = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+    if not isinstance(metrics, dict) or not {"dev", "intervals", "train"} <= metrics.keys():
+        raise InputError(f"{path} is not a run's {_METRICS}")
+    return metrics
+
+
+def read_history(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _HISTORY).read_bytes())
+
+
+def read_predictions(folder: Path) -> dict[str, Predictions]:
+    by_task: dict[str, list[dict[str, Any]]] = {}
+    for line in (folder / _PREDICTIONS).read_bytes().splitlines():
+        row = json.loads(line)
+        by_task.setdefault(row["task"], []).append(row)
+    return {
+        task: Predictions(
+            [row["texts"] for row in rows],
+            np.array([row["label"] for row in rows]),
+            np.array([row["prediction"] for row in rows]),
+        )
+        for task, rows in by_task.items()
+    }

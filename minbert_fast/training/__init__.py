@@ -1,0 +1,1 @@
+"""Settings, the DeepSpeed engine, the loop and checkpoints."""

@@ -1,0 +1,216 @@
+"""Reads a config: its parents, the command line's overrides, and the checks on both halves."""
+
+import copy
+import difflib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hjson
+from pydantic import ValidationError
+
+from minbert_fast.data.table import require_file
+from minbert_fast.errors import InputError
+from minbert_fast.training.settings import Settings, Stage, TaskSettings
+
+# For a run without --config. A test keeps configs/ds.json the same.
+DEFAULT_CONFIG: dict[str, Any] = {
+    "train_batch_size": 32,
+    "gradient_clipping": 1.0,
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": 1},
+    "tensorboard": {"enabled": True},
+}
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_SECTIONS = (
+    *("bf16", "fp16", "zero_optimization", "optimizer", "scheduler", "data_types", "checkpoint"),
+    *("tensorboard", "csv_monitor", "wandb", "comet", "comms_logger", "flops_profiler"),
+)
+# DeepSpeed accepts any top-level key, so a misspelt one would do nothing and say nothing.
+_DEEPSPEED_KEYS = (
+    *_BATCH_KEYS,
+    *_SECTIONS,
+    *("gradient_clipping", "communication_data_type", "prescale_gradients"),
+    *("gradient_predivide_factor", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    deepspeed: dict[str, Any]  # Without its "auto" values, and with all three batch sizes.
+
+    @property
+    def batch_size(self) -> int:
+        return self.deepspeed["train_batch_size"]
+
+    @property
+    def accumulation(self) -> int:
+        return self.deepspeed["gradient_accumulation_steps"]
+
+
+def load_config(
+    path: Path | None,
+    assignments: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    ranks: int = 1,
+) -> Config:
+    """`assignments` are --set's KEY=VALUE. `flags` are minbert settings, where not None."""
+    raw = copy.deepcopy(DEFAULT_CONFIG) if path is None else _read_with_parents(path, ())
+    for assignment in assignments:
+        _assign(raw, assignment)
+    own = _section(raw, "minbert") | {k: v for k, v in (flags or {}).items() if v is not None}
+    raw.pop("minbert", None)
+    for key in raw:
+        if key not in _DEEPSPEED_KEYS:
+            known = [*_DEEPSPEED_KEYS, *(f"minbert.{name}" for name in Settings.model_fields)]
+            raise InputError(f"{key}: unknown or unsupported setting{_hint(key, known)}")
+    for key in _SECTIONS:
+        _section(raw, key)
+    for key, value in _section(_section(raw, "scheduler"), "params").items():
+        if value == "auto":
+            raise InputError(
+                f'scheduler.params.{key} is "auto"; give a number, or drop the scheduler section '
+                "to get minbert.warmup and minbert.lr_decay"
+            )
+    deepspeed = _without_auto(raw)
+    own = _optimizer_settings(deepspeed.pop("optimizer", {})) | own
+    try:
+        settings = Settings.model_validate(own)
+    except ValidationError as error:
+        raise InputError(describe_invalid(error, "minbert")) from None
+    clipping = deepspeed.setdefault("gradient_clipping", 1.0)
+    if type(clipping) not in (int, float) or not clipping >= 0:
+        raise InputError(f"gradient_clipping is {clipping!r}; expected a number, 0 for no clipping")
+    return Config(settings, deepspeed | _batch_sizes(deepspeed, ranks))
+
+
+def describe_invalid(error: ValidationError, section: str) -> str:
+    """pydantic's first complaint, as one line."""
+    first = error.errors()[0]
+    place = [str(part) for part in first["loc"] if part != "[key]"]
+    path = ".".join([section, *place])
+    if first["type"] == "extra_forbidden":
+        owner = {"tasks": TaskSettings, "stages": Stage}.get(place[0], Settings)
+        known = owner.model_fields if section == "minbert" else ()
+        return f"{path}: unknown setting{_hint(place[-1], known)}"
+    if first["type"] == "value_error":
+        return f"{path}: {first['msg'].removeprefix('Value error, ')}"
+    if first["type"] == "missing":
+        return f"{path} is missing"
+    return f"{path} is {json.dumps(first['input'], default=str)}: {first['msg']}"
+
+
+def _hint(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = [key for key in known if key.endswith(f".{name}")] or difflib.get_close_matches(
+        name, known
+    )
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    section = config.get(key, {})
+    if not isinstance(section, dict):
+        raise InputError(f"{key} is {json.dumps(section)}; expected a section of settings")
+    return section
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    require_file(path)
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself, through minbert.extends")
+    try:
+        # The dialect that DeepSpeed reads: JSON, with comments and trailing commas allowed.
+        config = hjson.loads(path.read_text("utf-8-sig"), object_pairs_hook=_unique_keys)
+    except ValueError as error:
+        raise InputError(f"{path} is not UTF-8 JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must hold one JSON object")
+    parent = _section(config, "minbert").pop("extends", None)
+    if parent is None:
+        return config
+    inherited = _read_with_parents(path.parent / str(parent), (*children, path.resolve()))
+    # Published scores belong to one system, not to its variants.
+    _section(inherited, "minbert").pop("reported", None)
+    return _merged(inherited, config)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} appears twice")
+    return dict(pairs)
+
+
+def _merged(parent: Any, child: Any) -> Any:
+    if not (isinstance(parent, dict) and isinstance(child, dict)):
+        return child
+    return parent | {key: _merged(parent.get(key), value) for key, value in child.items()}
+
+
+def _assign(config: dict[str, Any], assignment: str) -> None:
+    path, equals, text = assignment.partition("=")
+    keys: list[Any] = path.strip().split(".")
+    if not equals or not all(keys):
+        raise InputError(f"--set takes KEY=VALUE, such as minbert.seed=1; got {assignment}")
+    try:
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        value = text
+    node: Any = config
+    for depth, key in enumerate(keys):
+        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+            key = int(key)
+        elif not isinstance(node, dict):
+            raise InputError(f"--set {path}: {'.'.join(keys[:depth])} has no entry {key}")
+        if depth == len(keys) - 1:
+            node[key] = value
+        else:
+            if isinstance(node, dict) and node.get(key) is None:
+                node[key] = {}
+            node = node[key]
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in section.items()
+        if value != "auto"
+    }
+
+
+def _optimizer_settings(section: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed's optimizer section, as minbert settings."""
+    if not section:
+        return {}
+    params = dict(_section(section, "params"))
+    # DeepSpeed's "Adam" is AdamW too, unless adam_w_mode is off.
+    decoupled = params.pop("adam_w_mode", True)
+    if str(section.get("type")).lower() not in ("adam", "adamw") or not decoupled:
+        raise InputError(f"optimizer.type is {section.get('type')}; only AdamW is supported")
+    for key in params.keys() - {"lr", "betas", "eps", "weight_decay"}:
+        raise InputError(f"optimizer.params.{key}: unknown or unsupported setting")
+    return params
+
+
+def _batch_sizes(config: dict[str, Any], ranks: int) -> dict[str, int]:
+    for key in _BATCH_KEYS:
+        if key in config and (type(config[key]) is not int or config[key] < 1):
+            raise InputError(f"{key} is {json.dumps(config[key])}; expected a whole number above 0")
+    total, micro, accumulation = (config.get(key) for key in _BATCH_KEYS)
+    if total is None:
+        total = micro * ranks * (accumulation or 1) if micro else DEFAULT_CONFIG[_BATCH_KEYS[0]]
+    accumulation = accumulation or (max(1, total // (micro * ranks)) if micro else 1)
+    micro = micro or max(1, total // (accumulation * ranks))
+    if total != micro * accumulation * ranks:
+        raise InputError(
+            f"train_batch_size {total} is not train_micro_batch_size_per_gpu {micro} x {ranks} "
+            f"rank(s) x gradient_accumulation_steps {accumulation}; change one so that it is"
+        )
+    return dict(zip(_BATCH_KEYS, (total, micro, accumulation), strict=True))

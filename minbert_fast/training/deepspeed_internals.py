@@ -1,0 +1,55 @@
+"""Every use of DeepSpeed's private API, and its import. tests/training/test_zero.py covers each."""
+
+import contextlib
+import logging
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def import_deepspeed() -> Any:
+    # Its logger binds to stdout, which is for results. Its notices at import say what a run's
+    # first line says too.
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            import deepspeed
+    finally:
+        logging.disable(logging.NOTSET)
+    logger = logging.getLogger("DeepSpeed")
+    logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
+    # Only inference uses this op, and the first start would spend 90 seconds compiling it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def gradient_shards(engine: Any) -> list[Tensor]:
+    """This rank's part of the averaged gradient, between backward and step at stage 1 or 2."""
+    groups = engine.optimizer.averaged_gradients.values()
+    return [shard for group in groups for shard in group or ()]
+
+
+def master_shards(engine: Any) -> list[Tensor]:
+    """This rank's part of the fp32 weights; at stage 0, all of them."""
+    if engine.zero_optimization_stage() == 3:
+        return engine.optimizer.fp32_partitioned_groups_flat
+    return [param for group in engine.basic_optimizer.param_groups for param in group["params"]]
+
+
+@torch.no_grad()
+def publish_masters(engine: Any) -> None:
+    """Brings the model on every rank up to date with master shards that we have changed."""
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    if stage == 3:
+        for group in range(len(zero.fp32_partitioned_groups_flat)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        # Small parameters stay gathered between steps, and would keep their old values.
+        zero._partition_all_parameters()
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+    elif stage:
+        zero.update_lp_params()

@@ -1,0 +1,65 @@
+"""Predictions on the dev files, shared among the ranks so that each example counts once."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from minbert_fast.data.sampling import by_token_budget
+from minbert_fast.data.tokens import Sequences
+from minbert_fast.tasks.heads import HEADS
+from minbert_fast.tasks.model import MultitaskModel
+from minbert_fast.training.corpus import Corpus, Tokeniser
+from minbert_fast.training.engine import Engine
+from minbert_fast.training.ranks import Ranks
+
+# On a CPU, larger batches fall out of the cache.
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+class Evaluator:
+    def __init__(
+        self, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser, ranks: Ranks
+    ) -> None:
+        self.dev, self.specs, self.ranks = corpus.dev, model.specs, ranks
+        self.inputs = {
+            task: tokeniser.inputs(f"{task} dev", corpus.dev[task], HEADS[spec.head].separate)
+            for task, spec in model.specs.items()
+        }
+
+    def rows(self, limit: int | None = None) -> dict[str, np.ndarray]:
+        """Each task's dev rows: all, or the same random `limit` every time."""
+        return {
+            task: np.sort(np.random.default_rng(0).permutation(len(examples))[:limit])
+            for task, examples in self.dev.items()
+        }
+
+    def __call__(
+        self, engine: Engine, limit: int | None, on_batch: Callable[[int], None]
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each task's labels and predictions. `on_batch` gets the number of examples just done."""
+        return {
+            task: (self.dev[task].labels[rows], self._predict(engine, task, rows, on_batch))
+            for task, rows in self.rows(limit).items()
+        }
+
+    def _predict(
+        self, engine: Engine, task: str, rows: np.ndarray, on_batch: Callable[[int], None]
+    ) -> np.ndarray:
+        inputs, ranks, loss = self.inputs[task], self.ranks, self.specs[task].build_loss(task)
+        lengths = np.sum([each.lengths for each in inputs], axis=0)
+        batches = by_token_budget(rows, lengths, _BATCH_TOKENS[ranks.device.type])
+        # Under ZeRO-3 every forward pass needs all ranks, so the last round may hold empty batches.
+        batches += [rows[:0]] * (-len(batches) % ranks.count)
+        predictions = torch.zeros(len(lengths), dtype=torch.float64, device=ranks.device)
+        for start in range(0, len(batches), ranks.count):
+            mine = batches[start + ranks.rank]
+            outputs = engine.infer(partial(_outputs, task, [each.take(mine) for each in inputs]))
+            predictions[torch.from_numpy(mine)] = loss.predict(outputs).double()
+            on_batch(sum(map(len, batches[start : start + ranks.count])))
+        return ranks.sum(predictions).cpu().numpy()[rows]
+
+
+def _outputs(task: str, inputs: list[Sequences], model: MultitaskModel) -> torch.Tensor:
+    return model.outputs(task, inputs)

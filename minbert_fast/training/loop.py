@@ -1,0 +1,163 @@
+"""The training loop: stages, steps, dev curves and checkpoints."""
+
+import gc
+import math
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minbert_fast.data.sampling import share_out
+from minbert_fast.errors import InputError
+from minbert_fast.optim import kernels
+from minbert_fast.tasks import metrics
+from minbert_fast.tasks.model import MultitaskModel
+from minbert_fast.training.checkpoints import Progress
+from minbert_fast.training.display import Bar, Display
+from minbert_fast.training.engine import Engine
+from minbert_fast.training.job import Job
+from minbert_fast.training.plan import Source, StagePlan
+from minbert_fast.training.results import write_results
+
+# fp16's loss scale starts at 2^16, and takes a skipped step for each halving.
+_SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5}
+
+
+class Trainer:
+    def __init__(self, job: Job) -> None:
+        self.job, self.settings = job, job.config.settings
+        self.progress = job.resumed or Progress()
+        self.resumed_from = self.progress.step
+        self.total_steps = job.plans[-1].steps.stop
+        self.display = Display(visible=job.ranks.is_first)
+        self.skips_in_a_row = 0
+        every = self.settings.eval_every
+        self.eval_every = max(50, self.total_steps // 8) if every is None else every
+
+    def run(self) -> dict[str, Any] | None:
+        """Trains, evaluates and writes the run. The first rank returns the metrics."""
+        job = self.job
+        self._introduce()
+        if self.resumed_from:
+            job.model.load_state_dict(job.checkpoints.load_frozen(self.resumed_from), strict=False)
+        with self.display.bar("train", self.total_steps, self.resumed_from) as bar:
+            for plan in job.plans:
+                if plan.steps.stop < self.resumed_from:
+                    continue
+                engine = Engine(job.model, plan, self.settings, job.engine_config, job.ranks)
+                if plan.steps.start < self.resumed_from:
+                    job.checkpoints.load(engine, self.resumed_from)
+                self._train_stage(engine, plan, bar)
+                if plan is job.plans[-1]:
+                    outcomes = self._evaluate(engine)
+                engine.finish()
+                # An engine is full of reference cycles, and the next must not join it in memory.
+                del engine
+                gc.collect()
+        if not job.ranks.is_first:
+            return None
+        results = write_results(job, self.progress, self.resumed_from, outcomes)
+        self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
+        self.display.say(f"Wrote {job.output}: model/, metrics.json and report.html")
+        return results
+
+    def _introduce(self) -> None:
+        job, optimizer = self.job, self.settings.optimizer
+        for note in job.corpus.notes:
+            self.display.say(note)
+        if optimizer == "fused":
+            optimizer = "FusedAdamW ({}: {})".format(
+                *kernels.choose(job.ranks.device, torch.float32)
+            )
+        self.display.say(
+            f"{self.settings.model}, {self.total_steps} steps of {job.config.batch_size} on "
+            f"{job.ranks.count} {job.ranks.device.type} rank(s), ZeRO stage "
+            f"{job.engine_config.zero_stage}, {job.engine_config.precision}"
+            f"{' autocast' * job.engine_config.autocast}; "
+            f"back end: {job.kernels.name} ({job.kernels.detail}); optimizer: {optimizer}"
+        )
+        if self.resumed_from:
+            self.display.say(f"Resuming after step {self.resumed_from}")
+
+    def _train_stage(self, engine: Engine, plan: StagePlan, bar: Bar) -> None:
+        progress, checkpoint_every = self.progress, self.settings.checkpoint_every
+        for step, source, rows in plan.batches():
+            if step < progress.step:
+                continue
+            loss = self._step(engine, plan, step, source, rows)
+            rate = progress.tokens / progress.seconds
+            bar.advance(1, f"{source.objective.name} loss {loss:.3f}  {rate:,.0f} tokens/s")
+            is_last = progress.step == self.total_steps
+            if self.eval_every and progress.step % self.eval_every == 0 and not is_last:
+                self._evaluate(engine, self.settings.curve_examples)
+            if checkpoint_every and (progress.step % checkpoint_every == 0 or is_last):
+                self.job.checkpoints.save(engine, progress, self._trained_earlier(plan))
+
+    def _step(
+        self, engine: Engine, plan: StagePlan, step: int, source: Source, rows: np.ndarray
+    ) -> float:
+        started, progress, ranks = time.perf_counter(), self.progress, self.job.ranks
+        objective = source.objective
+
+        def share(part: np.ndarray, model: MultitaskModel) -> Tensor:
+            return source.loss_weight * objective.loss(model, part, rows, step)
+
+        # Seeded by step and rank, so a resumed run draws the same dropout with no saved state.
+        entropy = np.random.SeedSequence([self.settings.seed, step, ranks.rank])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+        parts = share_out(rows, objective.lengths, ranks.count * self.job.config.accumulation)
+        shares = [partial(share, part) for part in parts[ranks.rank :: ranks.count]]
+        result = engine.step(shares, source.modules, plan.learning_rate(step))
+
+        loss, tokens = result.loss / source.loss_weight, int(objective.lengths[rows].sum())
+        values = {"loss": loss, "lr": result.lr, "grad_norm": result.grad_norm}
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        progress.step, progress.tokens = step + 1, progress.tokens + tokens
+        progress.steps.append(
+            {"step": step + 1, "task": objective.name, "tokens": tokens, **finite}
+        )
+        engine.log(step + 1, {f"loss/{objective.name}": loss, "grad_norm": result.grad_norm})
+        progress.seconds += time.perf_counter() - started
+        self._count_skips(result.applied)
+        return loss
+
+    def _count_skips(self, applied: bool) -> None:
+        self.skips_in_a_row = 0 if applied else self.skips_in_a_row + 1
+        if applied:
+            return
+        self.progress.skipped_steps += 1
+        self.display.say(f"Skipped step {self.progress.step}: its gradient is not finite")
+        if self.skips_in_a_row == _SKIPS_IN_A_ROW[self.job.engine_config.precision]:
+            raise InputError(
+                f"stopped after {self.skips_in_a_row} steps in a row with a gradient that is not "
+                "finite; try a lower minbert.lr"
+            )
+
+    def _evaluate(self, engine: Engine, limit: int | None = None) -> metrics.Outcomes:
+        evaluator, step = self.job.evaluator, self.progress.step
+        with self.display.bar("dev", sum(map(len, evaluator.rows(limit).values()))) as bar:
+            outcomes = on_curve = evaluator(engine, limit, bar.advance)
+        if limit is None:
+            # The curve's last point covers the same examples as the others.
+            on_curve = {
+                task: (outcomes[task][0][rows], outcomes[task][1][rows])
+                for task, rows in evaluator.rows(self.settings.curve_examples).items()
+            }
+        scores = metrics.scores(on_curve)
+        self.progress.dev_curve.append({"step": step, **scores})
+        engine.log(step, {f"dev/{name}": score for name, score in scores.items()})
+        if limit is not None:
+            self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
+        return outcomes
+
+    def _trained_earlier(self, current: StagePlan) -> dict[str, Tensor]:
+        earlier = [plan for plan in self.job.plans if plan.steps.stop <= current.steps.start]
+        names = {name for plan in earlier for name in plan.trainable} - set(current.trainable)
+        return {name: self.job.model.get_parameter(name).detach() for name in names}
+
+
+def _format(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name} {score:.3f}" for name, score in scores.items())

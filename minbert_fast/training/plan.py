@@ -1,0 +1,189 @@
+"""Works out, before any training, what every stage trains and for how many steps."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+import numpy as np
+
+from minbert_fast.data.masking import Masker
+from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
+from minbert_fast.errors import InputError
+from minbert_fast.tasks.heads import HEADS
+from minbert_fast.tasks.model import MultitaskModel
+from minbert_fast.tasks.objectives import MaskedWords, Objective, Pairs, Ranking, Supervised
+from minbert_fast.training.config import Config
+from minbert_fast.training.corpus import Corpus, Tokeniser, text_ids
+from minbert_fast.training.settings import Stage, TaskSettings
+
+ENCODER = "encoder"
+
+
+@dataclass(frozen=True)
+class Source:
+    """An objective, and how a stage draws from it."""
+
+    objective: Objective
+    loss_weight: float = 1.0
+    sampling_weight: float = 1.0
+    balanced_classes: np.ndarray | None = None
+
+    @property
+    def modules(self) -> set[str]:
+        return {ENCODER, *self.objective.extra_modules}
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    stage: Stage
+    sources: list[Source]
+    trainable: list[str]
+    batch_size: int
+    seed: tuple[int, int]
+    steps: range  # Counted over the whole run, from 0.
+
+    def batches(self) -> Iterator[tuple[int, Source, np.ndarray]]:
+        """Each step's number, source and rows."""
+        order_rng, *rngs = np.random.default_rng(self.seed).spawn(1 + len(self.sources))
+        sizes = np.array([len(source.objective.rows) for source in self.sources])
+        weights = np.array([source.sampling_weight for source in self.sources])
+        sampler = SAMPLERS[self.stage.sampling]
+        order = sampler(sizes, -(-sizes // self.batch_size), weights, len(self.steps), order_rng)
+        streams = [
+            shuffled_batches(source.objective.rows, self.batch_size, rng, source.balanced_classes)
+            for source, rng in zip(self.sources, rngs, strict=True)
+        ]
+        for step, choice in zip(self.steps, order, strict=True):
+            yield step, self.sources[choice], next(streams[choice])
+
+    def learning_rate(self, step: int) -> float:
+        """Rises over the warm-up and then decays. No step is wasted at a rate of zero."""
+        done, total = step - self.steps.start, len(self.steps)
+        warmup = round(self.stage.warmup * total)
+        if done < warmup:
+            return self.stage.lr * (done + 1) / (warmup + 1)
+        progress = (done - warmup) / (total - warmup)
+        factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.stage.lr * factors.get(self.stage.lr_decay, 1.0)
+
+
+def module_of(parameter: str) -> str:
+    """The part of the model that a step uses, or leaves idle, as a whole."""
+    first, second, *_ = parameter.split(".")
+    if first == "heads" or second == "pooler":
+        return f"{first}.{second}"
+    return ENCODER if first == "bert" else first
+
+
+def plan_stages(
+    config: Config, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser
+) -> list[StagePlan]:
+    settings, plans = config.settings, []
+    builder = _SourceBuilder(config, corpus, model, tokeniser)
+    names = [name for name, _ in model.named_parameters()]
+    for index, stage in enumerate(settings.resolved_stages()):
+        sources, trainable = _what_trains(index, stage, builder.sources(stage), names, corpus.notes)
+        epoch = sum(math.ceil(len(each.objective.rows) / config.batch_size) for each in sources)
+        steps = range(max(1, round(stage.epochs * epoch)))
+        plans.append(
+            StagePlan(stage, sources, trainable, config.batch_size, (settings.seed, index), steps)
+        )
+    lengths = [len(plan.steps) for plan in plans]
+    if settings.max_steps is not None:
+        lengths = share_steps(settings.max_steps, lengths)
+    if 0 in lengths:
+        corpus.notes.append(f"max_steps leaves no step for the first {lengths.count(0)} stage(s)")
+    return [
+        replace(plan, steps=range(end - length, end))
+        for plan, length, end in zip(plans, lengths, accumulate(lengths), strict=True)
+        if length
+    ]
+
+
+def share_steps(total: int, lengths: Sequence[int]) -> list[int]:
+    """Shares `total` in proportion to `lengths`. Each gets a step; if not all can, the last do."""
+    if total <= len(lengths):
+        return [0] * (len(lengths) - total) + [1] * total
+    exact = np.array(lengths) * total / sum(lengths)
+    shares = np.maximum(1, exact.astype(np.int64))
+    while shares.sum() < total:
+        shares[np.argmax(exact - shares)] += 1
+    while shares.sum() > total:
+        shares[np.argmax(np.where(shares > 1, shares - exact, -np.inf))] -= 1
+    return shares.tolist()
+
+
+def _what_trains(
+    index: int, stage: Stage, sources: list[Source], names: list[str], notes: list[str]
+) -> tuple[list[Source], list[str]]:
+    used = {module for source in sources for module in source.modules}
+    candidates = [name for name in names if module_of(name) in used]
+    for pattern in stage.trainable:
+        if not any(fnmatchcase(name, pattern) for name in candidates):
+            raise InputError(
+                f'trainable pattern "{pattern}" matches no parameter that stage {index + 1} uses; '
+                f"names run from {candidates[0]} to {candidates[-1]}"
+            )
+    trainable = [name for name in candidates if any(fnmatchcase(name, p) for p in stage.trainable)]
+    moving = set(map(module_of, trainable))
+    for source in sources:
+        if not source.modules & moving:
+            notes.append(
+                f"Stage {index + 1} takes no steps on {source.objective.name}, "
+                "which has nothing trainable there"
+            )
+    return [source for source in sources if source.modules & moving], trainable
+
+
+class _SourceBuilder:
+    def __init__(
+        self, config: Config, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser
+    ) -> None:
+        self.settings, self.corpus = config.settings, corpus
+        self.specs, self.tokeniser = model.specs, tokeniser
+        self.built: dict[tuple[str, str], Source] = {}
+
+    def sources(self, stage: Stage) -> list[Source]:
+        if stage.objective == "mlm":
+            return [self._masked_words(stage)]
+        build = self._ranking if stage.objective == "ranking" else self._supervised
+        for task in stage.tasks or ():
+            if (stage.objective, task) not in self.built:
+                self.built[stage.objective, task] = build(task, self.settings.active_tasks[task])
+        return [self.built[stage.objective, task] for task in stage.tasks or ()]
+
+    def _supervised(self, task: str, chosen: TaskSettings) -> Source:
+        examples, spec = self.corpus.train[task], self.specs[task]
+        objective = Supervised(
+            task,
+            self.tokeniser.inputs(f"{task} train", examples, HEADS[spec.head].separate),
+            examples.labels,
+            spec.pooling,
+            spec.build_loss(task),
+            self._pairs(task, chosen) if chosen.ranking_weight else None,
+            chosen.ranking_weight,
+        )
+        classes = examples.labels if chosen.oversample else None
+        return Source(objective, chosen.loss_weight, chosen.sampling_weight, classes)
+
+    def _ranking(self, task: str, chosen: TaskSettings) -> Source:
+        objective = Ranking(task, self._pairs(task, chosen))
+        if not len(objective.rows):
+            raise InputError(f"the ranking stage needs positive pairs, and {task} has none")
+        return Source(objective)
+
+    def _pairs(self, task: str, chosen: TaskSettings) -> Pairs:
+        examples, spec = self.corpus.train[task], self.specs[task]
+        sides = self.tokeniser.inputs(f"{task} train", examples, separate=True)
+        pooling = spec.pooling if HEADS[spec.head].separate else "mean"
+        return Pairs(sides, text_ids(examples), examples.labels == 1, pooling, chosen.ranking_scale)
+
+    def _masked_words(self, stage: Stage) -> Source:
+        columns = [column for task in stage.tasks or () for column in self.corpus.train[task].texts]
+        columns += [self.corpus.text_files[name] for name in stage.text_files]
+        texts = list(dict.fromkeys(text for column in columns for text in column))
+        tokenizer = self.tokeniser.tokenizer
+        masker = Masker(stage.mask_rate, tokenizer.mask_token_id, len(tokenizer))
+        return Source(MaskedWords(self.tokeniser("mlm", texts), masker, self.settings.seed))

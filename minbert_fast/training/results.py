@@ -1,0 +1,78 @@
+"""Writes what a finished run leaves: the model, its metrics, its dev predictions and its page."""
+
+import resource
+import shutil
+import sys
+from typing import Any
+
+import numpy as np
+
+from minbert_fast.report import run_files
+from minbert_fast.tasks import metrics
+from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.training.checkpoints import Progress
+from minbert_fast.training.job import Job
+
+
+def write_results(
+    job: Job, progress: Progress, resumed_from: int, outcomes: metrics.Outcomes
+) -> dict[str, Any]:
+    # Imported here, as transformers and matplotlib would slow every refusal of a bad command.
+    from minbert_fast.report.page import write_page
+    from minbert_fast.tasks.saving import save_model
+
+    partial, final = job.output / "model.partial", job.output / "model"
+    save_model(partial, job.model, job.tokeniser.tokenizer, job.tokeniser.max_length)
+    shutil.rmtree(final, ignore_errors=True)
+    partial.rename(final)
+
+    scores = metrics.scores(outcomes)
+    dev: dict[str, Any] = {
+        task: {TASKS[task].metric: scores[task], "examples": len(labels)}
+        for task, (labels, _) in outcomes.items()
+    }
+    results = {
+        "dev": dev | {"overall": scores["overall"]},
+        "intervals": metrics.intervals(outcomes),
+        "train": {
+            "steps": progress.step,
+            "tokens": progress.tokens,
+            "tokens_per_second": progress.tokens / progress.seconds,
+            "seconds": progress.seconds,
+            "resumed_from": resumed_from,
+            "skipped_steps": progress.skipped_steps,
+            "zero_stage": job.engine_config.zero_stage,
+            "backend": job.kernels.name,
+            "precision": job.engine_config.precision,
+            "device": job.ranks.device.type,
+            "ranks": job.ranks.count,
+            "batch_size": job.config.batch_size,
+            "peak_host_memory_gib": peak_host_memory_gib(),
+        },
+        "settings": job.config.settings.model_dump(mode="json", exclude={"stages"})
+        | {"stages": [plan.stage.model_dump(mode="json") for plan in job.plans]},
+    }
+    history = {
+        "notes": job.corpus.notes,
+        "stage_ends": [plan.steps.stop for plan in job.plans],
+        "train_labels": {task: _tally(each.labels) for task, each in job.corpus.train.items()},
+        "steps": progress.steps,
+        "dev_curve": progress.dev_curve,
+    }
+    predictions = {
+        task: run_files.Predictions(list(zip(*job.corpus.dev[task].texts, strict=True)), *pair)
+        for task, pair in outcomes.items()
+    }
+    run_files.write_run(job.output, results, history, predictions)
+    write_page(job.output)
+    return results
+
+
+def peak_host_memory_gib() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def _tally(labels: np.ndarray) -> dict[str, list[float]]:
+    values, counts = np.unique(labels, return_counts=True)
+    return {"values": values.tolist(), "counts": counts.tolist()}
