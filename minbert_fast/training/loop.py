@@ -15,6 +15,7 @@ from minbert_fast.errors import InputError
 from minbert_fast.optim import kernels
 from minbert_fast.tasks import metrics
 from minbert_fast.tasks.model import MultitaskModel
+from minbert_fast.training.allocator import keep_freed_memory
 from minbert_fast.training.checkpoints import Progress
 from minbert_fast.training.display import Bar, Display
 from minbert_fast.training.engine import Engine
@@ -41,6 +42,8 @@ class Trainer:
         """Trains, evaluates and writes the run. The first rank returns the metrics."""
         job = self.job
         self._introduce()
+        if job.ranks.device.type == "cpu":
+            keep_freed_memory()
         if self.resumed_from:
             job.model.load_state_dict(job.checkpoints.load_frozen(self.resumed_from), strict=False)
         with self.display.bar("train", self.total_steps, self.resumed_from) as bar:
