@@ -9,7 +9,7 @@ import duckdb
 
 from minbert_fast.errors import InputError, first_line
 
-# With its defaults DuckDB samples the file, guesses at comments and titles, and drops rows silently.
+# By default DuckDB samples the file, guesses at comments and titles, and drops rows silently.
 _READ = """
     select * from read_csv(?, all_varchar=true, sample_size=-1, comment='', skip=0, header=false,
                            store_rejects=true, hive_partitioning=false)

@@ -86,7 +86,7 @@ def _block(layer: Any, x: Tensor, packing: ops.Packing, rows: Tensor | None) -> 
 
 
 def _project_qkv(attention: Any, x: Tensor) -> Tensor:
-    # Joined anew each time: a kept copy would go stale, as ZeRO's writes leave no trace on a tensor.
+    # Joined anew each time: ZeRO's writes leave no trace on a tensor, so a copy would go stale.
     parts = attention.query, attention.key, attention.value
     weight = torch.cat([part.weight for part in parts])
     bias = torch.cat([part.bias for part in parts])

@@ -2,22 +2,23 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minbert_fast.errors import InputError
+from minbert_fast.tasks.metrics import Outcome
 
 _METRICS, _HISTORY, _PREDICTIONS = "metrics.json", "history.json", "dev-predictions.jsonl"
+_OUTCOME_KEYS = ("label", "prediction", "loss")
 
 
 @dataclass(frozen=True)
 class Predictions:
     texts: Sequence[Sequence[str]]
-    labels: np.ndarray
-    values: np.ndarray
+    outcome: Outcome
 
 
 def write_run(
@@ -28,8 +29,12 @@ def write_run(
 ) -> None:
     with (folder / _PREDICTIONS).open("w", encoding="utf-8") as file:
         for task, each in predictions.items():
-            for texts, label, value in zip(each.texts, each.labels, each.values, strict=True):
-                row = {"task": task, "texts": texts, "label": label, "prediction": value}
+            for texts, *values in zip(each.texts, *astuple(each.outcome), strict=True):
+                row = {
+                    "task": task,
+                    "texts": texts,
+                    **dict(zip(_OUTCOME_KEYS, values, strict=True)),
+                }
                 file.write(json.dumps(row) + "\n")
     (folder / _HISTORY).write_text(json.dumps(history) + "\n")
     (folder / _METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
@@ -61,8 +66,7 @@ def read_predictions(folder: Path) -> dict[str, Predictions]:
     return {
         task: Predictions(
             [row["texts"] for row in rows],
-            np.array([row["label"] for row in rows]),
-            np.array([row["prediction"] for row in rows]),
+            Outcome(*(np.array([row[key] for row in rows]) for key in _OUTCOME_KEYS)),
         )
         for task, rows in by_task.items()
     }

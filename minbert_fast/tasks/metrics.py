@@ -1,6 +1,7 @@
 """Dev scores, and their bootstrap intervals."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,23 @@ from minbert_fast.tasks.builtin import TASKS
 
 _RESAMPLES = 1000
 
-# For each task: (labels, predictions).
-Outcomes = Mapping[str, tuple[np.ndarray, np.ndarray]]
+
+@dataclass(frozen=True)
+class Outcome:
+    """A task's dev examples, one entry each."""
+
+    labels: np.ndarray
+    predictions: np.ndarray
+    losses: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "Outcome":
+        return Outcome(self.labels[rows], self.predictions[rows], self.losses[rows])
+
+
+Outcomes = Mapping[str, Outcome]
 
 
 def accuracy(labels: np.ndarray, predictions: np.ndarray) -> float:
@@ -30,24 +46,27 @@ METRICS = {"accuracy": accuracy, "pearson": pearson}
 def overall(scores: Mapping[str, Any]) -> Any:
     """The tasks' mean, with a correlation moved from -1..1 to 0..1."""
     on_one_scale = [
-        (score + 1) / 2 if TASKS[task].metric == "pearson" else score
-        for task, score in scores.items()
+        (value + 1) / 2 if TASKS[task].metric == "pearson" else value
+        for task, value in scores.items()
     ]
     return sum(on_one_scale) / len(on_one_scale)
 
 
+def score(task: str, outcome: Outcome) -> float:
+    return METRICS[TASKS[task].metric](outcome.labels, outcome.predictions)
+
+
 def scores(outcomes: Outcomes) -> dict[str, float]:
     """Each task's score, and "overall"."""
-    by_task = {task: METRICS[TASKS[task].metric](*pair) for task, pair in outcomes.items()}
+    by_task = {task: score(task, outcome) for task, outcome in outcomes.items()}
     return {**by_task, "overall": overall(by_task)}
 
 
 def intervals(outcomes: Outcomes) -> dict[str, list[float]]:
     """95% percentile intervals for `scores`, from resampling each task's examples."""
     rng, resampled = np.random.default_rng(0), {}
-    for task, (labels, predictions) in outcomes.items():
-        metric = METRICS[TASKS[task].metric]
-        draws = (rng.integers(len(labels), size=len(labels)) for _ in range(_RESAMPLES))
-        resampled[task] = np.array([metric(labels[rows], predictions[rows]) for rows in draws])
+    for task, outcome in outcomes.items():
+        draws = (rng.integers(len(outcome), size=len(outcome)) for _ in range(_RESAMPLES))
+        resampled[task] = np.array([score(task, outcome.take(rows)) for rows in draws])
     resampled["overall"] = overall(resampled)
     return {name: np.quantile(each, [0.025, 0.975]).tolist() for name, each in resampled.items()}

@@ -110,7 +110,7 @@ class Checkpoints:
         return Progress(**state["progress"])
 
     def save(self, engine: Engine, progress: Progress, frozen: dict[str, Tensor]) -> None:
-        """`frozen` are weights that an earlier stage trained and this one's engine does not hold."""
+        """`frozen` are weights that an earlier stage trained and this one does not."""
         partial = self.folder / "partial"
         if self.ranks.is_first:
             shutil.rmtree(partial, ignore_errors=True)

@@ -9,6 +9,7 @@ import torch
 from minbert_fast.data.sampling import by_token_budget
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.tasks.heads import HEADS
+from minbert_fast.tasks.metrics import Outcome
 from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.training.corpus import Corpus, Tokeniser
 from minbert_fast.training.engine import Engine
@@ -37,28 +38,30 @@ class Evaluator:
 
     def __call__(
         self, engine: Engine, limit: int | None, on_batch: Callable[[int], None]
-    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each task's labels and predictions. `on_batch` gets the number of examples just done."""
+    ) -> dict[str, Outcome]:
+        """`on_batch` gets the number of examples just done."""
         return {
-            task: (self.dev[task].labels[rows], self._predict(engine, task, rows, on_batch))
+            task: self._predict(engine, task, rows, on_batch)
             for task, rows in self.rows(limit).items()
         }
 
     def _predict(
         self, engine: Engine, task: str, rows: np.ndarray, on_batch: Callable[[int], None]
-    ) -> np.ndarray:
+    ) -> Outcome:
         inputs, ranks, loss = self.inputs[task], self.ranks, self.specs[task].build_loss(task)
         lengths = np.sum([each.lengths for each in inputs], axis=0)
         batches = by_token_budget(rows, lengths, _BATCH_TOKENS[ranks.device.type])
         # Under ZeRO-3 every forward pass needs all ranks, so the last round may hold empty batches.
         batches += [rows[:0]] * (-len(batches) % ranks.count)
-        predictions = torch.zeros(len(lengths), dtype=torch.float64, device=ranks.device)
+        outputs = torch.zeros(len(lengths), loss.outputs, device=ranks.device)
         for start in range(0, len(batches), ranks.count):
             mine = batches[start + ranks.rank]
-            outputs = engine.infer(partial(_outputs, task, [each.take(mine) for each in inputs]))
-            predictions[torch.from_numpy(mine)] = loss.predict(outputs).double()
+            batch = [each.take(mine) for each in inputs]
+            outputs[torch.from_numpy(mine)] = engine.infer(partial(_outputs, task, batch)).float()
             on_batch(sum(map(len, batches[start : start + ranks.count])))
-        return ranks.sum(predictions).cpu().numpy()[rows]
+        outputs, labels = ranks.sum(outputs).cpu()[rows], self.dev[task].labels[rows]
+        losses = loss(outputs, torch.from_numpy(labels).float())
+        return Outcome(labels, loss.predict(outputs).double().numpy(), losses.double().numpy())
 
 
 def _outputs(task: str, inputs: list[Sequences], model: MultitaskModel) -> torch.Tensor:

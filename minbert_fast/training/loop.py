@@ -145,13 +145,12 @@ class Trainer:
             outcomes = on_curve = evaluator(engine, limit, bar.advance)
         if limit is None:
             # The curve's last point covers the same examples as the others.
-            on_curve = {
-                task: (outcomes[task][0][rows], outcomes[task][1][rows])
-                for task, rows in evaluator.rows(self.settings.curve_examples).items()
-            }
+            sampled = evaluator.rows(self.settings.curve_examples)
+            on_curve = {task: outcomes[task].take(rows) for task, rows in sampled.items()}
         scores = metrics.scores(on_curve)
-        self.progress.dev_curve.append({"step": step, **scores})
-        engine.log(step, {f"dev/{name}": score for name, score in scores.items()})
+        losses = {f"{task}_loss": float(each.losses.mean()) for task, each in on_curve.items()}
+        self.progress.dev_curve.append({"step": step, **scores, **losses})
+        engine.log(step, {f"dev/{name}": value for name, value in (scores | losses).items()})
         if limit is not None:
             self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
         return outcomes

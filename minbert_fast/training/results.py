@@ -28,8 +28,8 @@ def write_results(
 
     scores = metrics.scores(outcomes)
     dev: dict[str, Any] = {
-        task: {TASKS[task].metric: scores[task], "examples": len(labels)}
-        for task, (labels, _) in outcomes.items()
+        task: {TASKS[task].metric: scores[task], "examples": len(outcome)}
+        for task, outcome in outcomes.items()
     }
     results = {
         "dev": dev | {"overall": scores["overall"]},
@@ -60,8 +60,8 @@ def write_results(
         "dev_curve": progress.dev_curve,
     }
     predictions = {
-        task: run_files.Predictions(list(zip(*job.corpus.dev[task].texts, strict=True)), *pair)
-        for task, pair in outcomes.items()
+        task: run_files.Predictions(list(zip(*job.corpus.dev[task].texts, strict=True)), each)
+        for task, each in outcomes.items()
     }
     run_files.write_run(job.output, results, history, predictions)
     write_page(job.output)

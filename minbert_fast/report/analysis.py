@@ -1,0 +1,81 @@
+"""The numbers behind a run's page."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from minbert_fast.data.examples import Labels
+from minbert_fast.tasks.metrics import Outcome
+
+OVERLAP_BANDS = 5
+# A score counts as wrong when it is further than this from its label.
+SCORE_TOLERANCE = 1.0
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of `totals` examples in each group, `hits` had the property."""
+
+    hits: np.ndarray
+    totals: np.ndarray
+
+    @classmethod
+    def count(cls, groups: np.ndarray, hit: np.ndarray, size: int) -> "Rates":
+        groups = groups.astype(np.int64)
+        return cls(np.bincount(groups[hit], minlength=size), np.bincount(groups, minlength=size))
+
+    @property
+    def values(self) -> np.ndarray:
+        """NaN for an empty group."""
+        return self.hits / np.where(self.totals, self.totals, np.nan)
+
+
+def is_wrong(outcome: Outcome, labels: Labels) -> np.ndarray:
+    tolerance = 0 if labels.are_classes else SCORE_TOLERANCE
+    return np.abs(outcome.predictions - outcome.labels) > tolerance
+
+
+def confusion(outcome: Outcome, classes: int) -> np.ndarray:
+    """Counts, [label, prediction]."""
+    cells = (outcome.labels * classes + outcome.predictions).astype(np.int64)
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+
+
+def class_accuracy(outcome: Outcome, classes: int) -> Rates:
+    return Rates.count(outcome.labels, outcome.predictions == outcome.labels, classes)
+
+
+def worst_errors(outcome: Outcome, labels: Labels, count: int) -> np.ndarray:
+    """Rows, furthest from their label first. Among equals, the most confident comes first."""
+    order = np.lexsort((-outcome.losses, -np.abs(outcome.predictions - outcome.labels)))
+    return order[is_wrong(outcome, labels)[order]][:count]
+
+
+def word_overlap(first: str, second: str) -> float:
+    """The Jaccard index of the two texts' sets of words."""
+    a, b = (set(re.findall(r"\w+", text.casefold())) for text in (first, second))
+    return len(a & b) / max(1, len(a | b))
+
+
+def errors_by_overlap(pairs: Sequence[Sequence[str]], wrong: np.ndarray) -> Rates:
+    """In equal bands of overlap from 0 to 1. A band holds its lower edge."""
+    overlaps = np.array([word_overlap(*pair) for pair in pairs])
+    edges = np.arange(1, OVERLAP_BANDS) / OVERLAP_BANDS
+    return Rates.count(np.digitize(overlaps, edges), wrong, OVERLAP_BANDS)
+
+
+def label_shares(values: np.ndarray, counts: np.ndarray | None, labels: Labels) -> np.ndarray:
+    """The share of each class, or of each whole-number band of scores."""
+    edges = np.arange(labels.top + 1 + labels.are_classes)
+    totals, _ = np.histogram(values, edges, weights=counts)
+    return totals / totals.sum()
+
+
+def smoothed(
+    steps: Sequence[int], values: Sequence[float], points: int
+) -> tuple[list[float], list[float]]:
+    """At most `points` means of neighbouring steps."""
+    parts = np.array_split(np.column_stack([steps, values]), min(points, len(steps)))
+    return [part[:, 0].mean() for part in parts], [part[:, 1].mean() for part in parts]

@@ -1,0 +1,43 @@
+"""Rows of a score table: a run's own, and those that the two reports published."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.tasks.metrics import overall
+
+_BEST_PUBLISHED = {
+    "Pavel and Mendoza-Perez": {"sst": 0.385, "quora": 0.772, "sts": 0.660},
+    "Wu": {"sst": 0.548, "quora": 0.894, "sts": 0.776},
+}
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    title: str
+    scores: dict[str, float]
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+
+    def score(self, name: str) -> str:
+        return f"{self.scores[name]:.3f}" if name in self.scores else "-"
+
+    def interval(self, name: str) -> str:
+        return "({:.3f} to {:.3f})".format(*self.intervals[name]) if name in self.intervals else ""
+
+
+def run_row(title: str, metrics: dict[str, Any]) -> ScoreRow:
+    dev = metrics["dev"]
+    scores = {name: dev[name][task.metric] for name, task in TASKS.items() if name in dev}
+    return ScoreRow(title, scores | {"overall": dev["overall"]}, metrics["intervals"])
+
+
+def reported_row(title: str, reported: dict[str, Any]) -> ScoreRow:
+    scores = {task: reported[task] for task in TASKS}
+    return ScoreRow(title, scores | {"overall": overall(scores)})
+
+
+def published_rows(reported: dict[str, Any] | None) -> list[ScoreRow]:
+    """What was published for the run's own system, if anything, and each report's best."""
+    own = [reported_row(f"{reported['source']}, this system", reported)] if reported else []
+    best = (reported_row(f"{name}, best system", each) for name, each in _BEST_PUBLISHED.items())
+    return [*own, *best]
