@@ -25,3 +25,10 @@ def fresh_start(monkeypatch):
     monkeypatch.delenv("MINBERT_CPU_ISA", raising=False)
     warn_fallback.cache_clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    from tests.models import save_tiny_bert
+
+    return save_tiny_bert(tmp_path_factory.mktemp("tiny-bert"))

@@ -1,0 +1,48 @@
+"""Models and real data for tests."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from minbert_fast.training.corpus import SAMPLE
+
+ROOT = Path(__file__).parents[1]
+REAL_DATA = ROOT.parent / "shared" / "data"
+BERT_BASE = "google-bert/bert-base-uncased"
+
+needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="../shared/data is absent")
+
+
+def tiny_config(**changes):
+    sizes = {
+        "vocab_size": 100,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 48,
+        "max_position_embeddings": 64,
+    }
+    return transformers.BertConfig(**sizes | changes)
+
+
+def randomised(model):
+    """A fresh model's biases are 0 and its LayerNorm weights 1, which would hide their misuse."""
+    with torch.no_grad():
+        for param in model.parameters():
+            param += 0.1 * torch.randn_like(param)
+    return model
+
+
+def save_tiny_bert(folder):
+    """A random BERT whose vocabulary is the bundled sample's."""
+    text = " ".join(path.read_text() for path in SAMPLE.glob("*.csv")).lower()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*re.findall(r"\w+|\S", text)})]
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    model = transformers.BertForPreTraining(tiny_config(vocab_size=len(words)))
+    randomised(model).save_pretrained(folder)
+    return folder

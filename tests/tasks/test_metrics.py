@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from minbert_fast.tasks import metrics
+
+
+def outcome(labels, predictions):
+    return metrics.Outcome(np.array(labels), np.array(predictions), np.zeros(len(labels)))
+
+
+def test_scores():
+    outcomes = {
+        "sst": outcome([0, 1, 2, 3], [0, 1, 2, 4]),
+        "quora": outcome([0, 1], [1, 1]),
+        "sts": outcome([1, 2, 3], [1, 3, 2]),
+    }
+    expected = {"sst": 0.75, "quora": 0.5, "sts": 0.5, "overall": 2 / 3}
+    assert metrics.scores(outcomes) == pytest.approx(expected)
+
+
+def test_a_constant_prediction_has_no_correlation():
+    assert metrics.scores({"sts": outcome([1, 2], [3, 3])}) == {"sts": 0, "overall": 0.5}
+
+
+def test_intervals_agree_with_the_normal_approximation():
+    half_right = outcome([1] * 2500, [0, 1] * 1250)  # One standard error is 0.01.
+    intervals = metrics.intervals({"sst": half_right, "quora": half_right})
+    assert intervals["sst"] == pytest.approx([0.4804, 0.5196], abs=0.002)
+    assert intervals["overall"] == pytest.approx([0.4861, 0.5139], abs=0.002)

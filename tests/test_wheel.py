@@ -1,0 +1,26 @@
+"""A wheel built as on a machine without nvcc, and run away from the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+
+from tests.models import ROOT
+
+
+def test_a_wheel_without_cuda_trains(tiny_bert, tmp_path):
+    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
+    # CMake takes this variable for the result of its search for nvcc.
+    no_nvcc = "--config-settings=cmake.define.CMAKE_CUDA_COMPILER=NOTFOUND"
+    subprocess.check_call([*pip, "wheel", "--no-deps", no_nvcc, "--wheel-dir", tmp_path, ROOT])
+    subprocess.check_call([*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")])
+    assert not (site / "minbert_fast/lib/cuda.so").exists()
+
+    # -S passes over the editable install's import hook, which would find the checkout.
+    paths = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    command = [sys.executable, "-S", site / "bin/minbert-fast", "train", "--model", tiny_bert]
+    environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment)
+    assert json.loads(printed)["train"]["backend"] == "cpu"
+    assert len(list(tmp_path.glob("runs/*/report.html"))) == 1

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.training.jobs import Run
+
+
+@pytest.fixture
+def run(tiny_bert, tmp_path):
+    return Run(tiny_bert, tmp_path / "run")
+
+
+@pytest.fixture(autouse=True)
+def no_page(request, monkeypatch):
+    """Drawing it takes longer than a tiny run."""
+    if not request.node.get_closest_marker("draws_page"):
+        monkeypatch.setattr("minbert_fast.report.page.write_page", lambda folder: None)

@@ -1,0 +1,85 @@
+"""Runs small jobs, in this process or under the real launcher, and reads what they wrote."""
+
+import json
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from minbert_fast.report import run_files
+from minbert_fast.tasks.saving import load_model
+from minbert_fast.training.config import load_config
+from minbert_fast.training.job import prepare
+from minbert_fast.training.loop import Trainer
+from minbert_fast.training.ranks import Ranks
+from tests.models import ROOT
+
+SMALL = {"train_batch_size": 8, "minbert.max_steps": 6, "minbert.checkpoint_every": 0}
+# For comparing updates. Adam ignores a gradient's scale unless eps is large, and would hide a
+# wrong clip or average.
+EXACT = {
+    "bf16.enabled": False,
+    "gradient_clipping": 0.5,
+    "minbert.dropout": 0,
+    "minbert.lr": 1e-2,
+    "minbert.eps": 1e-3,
+    "minbert.weight_decay": 0.1,
+    "minbert.sampling": "round-robin",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Path
+    output: Path
+    settings: dict = field(default_factory=dict)
+    config: Path = ROOT / "configs" / "ds.json"
+
+    def but(self, settings, name="other"):
+        return replace(self, output=self.output.with_name(name), settings=self.settings | settings)
+
+    @property
+    def assignments(self):
+        return [f"{key}={json.dumps(value)}" for key, value in (SMALL | self.settings).items()]
+
+    @property
+    def flags(self):
+        named = {"config": self.config, "model": self.model, "output": self.output}
+        return [
+            *(f"--{name}={value}" for name, value in named.items()),
+            *(f"--set={each}" for each in self.assignments),
+        ]
+
+    def prepare(self, resume=False):
+        ranks = Ranks.from_environment()
+        config = load_config(self.config, self.assignments, {"model": str(self.model)}, ranks.count)
+        return prepare(config, self.output, resume, ranks)
+
+    def train(self, resume=False):
+        Trainer(self.prepare(resume)).run()
+        return self
+
+    @property
+    def weights(self):
+        return dict(load_model(self.output / "model").state_dict())
+
+    @property
+    def metrics(self):
+        return run_files.read_metrics(self.output)
+
+    def logged(self, key):
+        return [step[key] for step in run_files.read_history(self.output)["steps"]]
+
+
+def launch(ranks, *arguments):
+    """The real `deepspeed` command, on CPUs where there are too few GPUs."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+    on_cpus = ["env", "DS_ACCELERATOR=cpu"] * (torch.cuda.device_count() < ranks)
+    launcher = [Path(sys.executable).with_name("deepspeed"), f"--master_port={port}"]
+    command = [*on_cpus, *launcher, f"--num_accelerators={ranks}", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
