@@ -36,7 +36,7 @@ class Trainer:
         self.display = Display(visible=job.ranks.is_first)
         self.skips_in_a_row = 0
         every = self.settings.eval_every
-        self.eval_every = max(50, self.total_steps // 8) if every is None else every
+        self.eval_every = max(50, math.ceil(self.total_steps / 8)) if every is None else every
 
     def run(self) -> dict[str, Any] | None:
         """Trains, evaluates and writes the run. The first rank returns the metrics."""
