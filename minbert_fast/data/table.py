@@ -10,10 +10,8 @@ import duckdb
 from minbert_fast.errors import InputError, first_line
 
 # By default DuckDB samples the file, guesses at comments and titles, and drops rows silently.
-_READ = """
-    select * from read_csv(?, all_varchar=true, sample_size=-1, comment='', skip=0, header=false,
-                           store_rejects=true, hive_partitioning=false)
-"""
+_OPTIONS = """all_varchar=true, sample_size=-1, comment='', skip=0, header=false,
+    store_rejects=true, hive_partitioning=false"""
 _REJECTS = "select distinct line, csv_line, error_type from reject_errors order by line"
 
 
@@ -57,7 +55,12 @@ def read_table(path: Path) -> Table:
     require_file(path)
     try:
         with duckdb.connect() as database:
-            rows = database.execute(_READ, [glob.escape(str(path.absolute()))]).fetchall()
+            name, options = [glob.escape(str(path.absolute()))], _OPTIONS
+            # DuckDB may take apostrophes for quotes, and join the rows between two of them.
+            quote = database.execute(f"select Quote from sniff_csv(?, {options})", name).fetchone()
+            if quote == ("'",):
+                options += """, quote='"'"""
+            rows = database.execute(f"select * from read_csv(?, {options})", name).fetchall()
             rejects = database.execute(_REJECTS).fetchall()
     except duckdb.Error as error:
         raise InputError(

@@ -142,7 +142,9 @@ def _reference(batch: Sequence[Update], grad_scale: Tensor | float) -> None:
     """torch's own AdamW on the master weights: its fused kernel where that runs."""
     first = batch[0].param
     fused = first.is_cuda and first.is_contiguous() and first.is_floating_point()
-    scale = grad_scale.to(first.device) if isinstance(grad_scale, Tensor) else grad_scale
+    scale = grad_scale
+    if isinstance(scale, Tensor):
+        scale = scale.to(first.device, batch[0].state["exp_avg"].dtype)
     by_group: dict[int, list[Update]] = defaultdict(list)
     for update in batch:
         by_group[id(update.group)].append(update)

@@ -125,6 +125,7 @@ def _check_with_deepspeed(config: dict[str, Any]) -> None:
     schedulers = deepspeed.runtime.lr_schedules.VALID_LR_SCHEDULES
     if scheduler and scheduler.get("type") not in schedulers:
         raise InputError(f"scheduler.type must be one of {', '.join(schedulers)}")
+    deepspeed.init_distributed(verbose=False)  # Or it would check the batch sizes for one rank.
     try:
         deepspeed.DeepSpeedConfig(copy.deepcopy(config))
     except ValidationError as error:

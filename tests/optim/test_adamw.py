@@ -182,7 +182,9 @@ def test_autograd_notices_the_write():
 def test_sum_of_squares(target):
     ours, exact = twins(target)
     expected = sum(twin.detach().square().sum() for twin in exact)
-    assert kernels.sum_of_squares(p.detach() for p in ours).item() == pytest.approx(expected.item())
+    # Thousands of terms are added in fp32. torch's own norm is off by 2.5e-6 on these.
+    total = kernels.sum_of_squares(param.detach() for param in ours)
+    assert total.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_refuses_to_clip_a_shard_by_its_own_norm():

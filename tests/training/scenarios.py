@@ -56,12 +56,12 @@ def scenario(name, model, folder):
 def with_nan_in_the_last_group(run):
     """Trains one step, in which only the last rank's last parameter group gets a NaN."""
     forward, ranks = MultitaskModel.forward, Ranks.from_environment()
+    factor = torch.nan if ranks.rank == ranks.count - 1 else 1
 
     def poisoned(model, computation):
-        value = forward(model, computation)
-        if model.training and ranks.rank == ranks.count - 1:
-            model.heads["sst"].output.bias.register_hook(lambda grad: grad * torch.nan)
-        return value
+        # Under ZeRO-3 reading a parameter gathers it, so every rank must.
+        model.heads["sst"].output.bias.register_hook(lambda grad: grad * factor)
+        return forward(model, computation)
 
     with patch.object(MultitaskModel, "forward", poisoned):
         settings = {"minbert.max_steps": 1, "minbert.stages": [{"tasks": ["sst"]}]}

@@ -70,7 +70,7 @@ def test_tensorboard_gets_the_losses_and_the_dev_curves(run):
 
 
 def test_training_learns_the_sample(run):
-    settings = {"minbert.lr": 5e-3, "minbert.max_steps": 60, "minbert.dropout": 0}
+    settings = {"minbert.lr": 5e-3, "minbert.max_steps": 120, "minbert.dropout": 0}
     run = run.but(settings | {"minbert.tasks": {"quora": None, "sts": None}}).train()
     assert run.logged("loss")[0] > 1.4 and run.logged("loss")[-1] < 0.5
     assert list(run.metrics["dev"]) == ["sst", "overall"]

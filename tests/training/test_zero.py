@@ -31,7 +31,7 @@ def test_train_py_on_two_ranks_takes_plain_pytorchs_clipped_steps(run):
     done = launch(2, "train.py", *run.flags)
     assert done.returncode == 0, done.stderr
     plain = train_plainly(run)
-    assert min(plain.norms) > EXACT["gradient_clipping"]
+    assert min(plain.norms) < EXACT["gradient_clipping"] < max(plain.norms) / 10
     assert_trains_as_plain_pytorch(run, plain)
     (printed,) = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
     assert printed["dev"] == run.metrics["dev"] and printed["train"]["ranks"] == 2
