@@ -84,7 +84,7 @@ class FusedAdamW(torch.optim.Optimizer):
             return loss
         if (max_norm := self._max_grad_norm()) is not None:
             norm = kernels.sum_of_squares(update.grad for update in updates).sqrt()
-            grad_scale = grad_scale * kernels.clip_scale(norm * abs(grad_scale), max_norm)
+            grad_scale = grad_scale * kernels.clip_scale((norm * grad_scale).abs(), max_norm)
         # ZeRO calls step() once per group, so the count lives with the parameter.
         torch._foreach_add_([update.state["step"] for update in updates], 1)
         kernels.apply(updates, grad_scale)

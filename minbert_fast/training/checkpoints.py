@@ -77,7 +77,7 @@ def identity(config: Config, fingerprints: dict[str, str], **engine: Any) -> dic
 
 
 def _flattened(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in section.items():
         name = f"{prefix}{key}"
         flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import hjson
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from minbert_fast.data.table import require_file
 from minbert_fast.errors import InputError
@@ -96,7 +96,8 @@ def describe_invalid(error: ValidationError, section: str) -> str:
     place = [str(part) for part in first["loc"] if part != "[key]"]
     path = ".".join([section, *place])
     if first["type"] == "extra_forbidden":
-        owner = {"tasks": TaskSettings, "stages": Stage}.get(place[0], Settings)
+        owners: dict[str, type[BaseModel]] = {"tasks": TaskSettings, "stages": Stage}
+        owner = owners.get(place[0], Settings)
         known = owner.model_fields if section == "minbert" else ()
         return f"{path}: unknown setting{_hint(place[-1], known)}"
     if first["type"] == "value_error":

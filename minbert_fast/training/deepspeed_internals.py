@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import warnings
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,8 @@ def import_deepspeed() -> Any:
         logging.disable(logging.NOTSET)
     logger = logging.getLogger("DeepSpeed")
     logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
+    # ZeRO-3 calls two collectives by names that torch is retiring, which no user can change.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is depr", FutureWarning)
     # Only inference uses this op, and the first start would spend 90 seconds compiling it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.optim import kernels
@@ -94,8 +95,7 @@ class Engine:
         if config.zero_stage and config.precision != "fp32":
             # DeepSpeed made its masters from the rounded 16-bit model.
             for name, param in self._trainable.items():
-                exact = weights.get_parameter(name).detach().to(ranks.device)
-                self._deepspeed.utils.safe_set_full_fp32_param(param, exact)
+                self._set_master(param, weights.get_parameter(name).detach().to(ranks.device))
 
     def step(self, shares: Sequence[Computation], modules: set[str], lr: float) -> StepResult:
         """One optimizer step. `shares` are this rank's micro-batches' shares of the loss, and
@@ -156,6 +156,15 @@ class Engine:
             master = self._deepspeed.utils.safe_get_full_fp32_param(param)
             self._weights.get_parameter(name).copy_(param if master is None else master)
         self._engine.destroy()
+
+    def _set_master(self, param: Tensor, value: Tensor) -> None:
+        if self._config.zero_stage < 3:
+            self._deepspeed.utils.safe_set_full_fp32_param(param, value)
+            return
+        # At stage 3 that call fails on a size that the number of ranks does not divide.
+        rank, count = self._ranks.rank, self._ranks.count
+        shards = F.pad(value.flatten(), (0, -value.numel() % count)).view(count, -1)
+        self._deepspeed.utils.safe_set_local_fp32_param(param, shards[rank])
 
     def _groups(self, weight_decay: float) -> list[dict[str, Any]]:
         members: dict[tuple[str, bool], list[Tensor]] = defaultdict(list)

@@ -68,7 +68,7 @@ class Trainer:
         return results
 
     def _introduce(self) -> None:
-        job, optimizer = self.job, self.settings.optimizer
+        job, optimizer = self.job, str(self.settings.optimizer)
         for note in job.corpus.notes:
             self.display.say(note)
         if optimizer == "fused":

@@ -92,9 +92,10 @@ def test_a_head_that_is_idle_for_100_steps_stays_as_it_was(run, stage, monkeypat
 @every_stage
 def test_a_nan_in_the_last_group_moves_no_group(run, two_ranks, stage):
     one = with_nan_in_the_last_group(run.but(EXACT | {"zero_optimization.stage": stage}))
+    start = starting_weights(one)
     for each in (one, two_ranks(f"nan-zero{stage}")):
         assert each.metrics["train"]["skipped_steps"] == 1
-        torch.testing.assert_close(each.weights, starting_weights(one), rtol=0, atol=0)
+        torch.testing.assert_close(each.weights, start, rtol=0, atol=0)
 
 
 @every_stage

@@ -11,7 +11,7 @@ Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, programs: int, first: Tensor, /, *arguments: Any, **options: Any) -> None:
     """Triton launches on the current device, which need not be the tensors'."""
     if programs:
         with torch.cuda.device_of(first):
