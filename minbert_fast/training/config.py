@@ -12,7 +12,7 @@ from typing import Any
 import hjson
 from pydantic import BaseModel, ValidationError
 
-from minbert_fast.data.table import require_file
+from minbert_fast.data.table import read_text
 from minbert_fast.errors import InputError
 from minbert_fast.training.settings import Settings, Stage, TaskSettings
 
@@ -123,14 +123,14 @@ def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    require_file(path)
+    text = read_text(path)
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, through minbert.extends")
     try:
         # The dialect that DeepSpeed reads: JSON, with comments and trailing commas allowed.
-        config = hjson.loads(path.read_text("utf-8-sig"), object_pairs_hook=_unique_keys)
+        config = hjson.loads(text, object_pairs_hook=_unique_keys)
     except ValueError as error:
-        raise InputError(f"{path} is not UTF-8 JSON: {error}") from None
+        raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold one JSON object")
     parent = _section(config, "minbert").pop("extends", None)

@@ -25,10 +25,11 @@ def read(tmp_path):
         "sentence\tsentiment\ngood\t4\nbad café\t0\n",
         "\ufeffsentence,sentiment\r\ngood,4\r\nbad café,0",
         "Sentiment; Sentence ;id\n4.0;good;a\n\n0;bad café;b\n;;\n",
+        "sentence,sentiment\r\ngood,4\n  \nbad café,0\r",
         "My reviews,\nsentence,sentiment\ngood,4\nbad café,0\n",
         '\tid\tsentence\tsentiment\n0\tx\t"good"\t4\n1\ty\tbad café \t0\n',
     ],
-    ids=["clean", "windows", "spreadsheet", "title", "course"],
+    ids=["clean", "windows", "spreadsheet", "edited", "title", "course"],
 )
 def test_layouts_give_the_same_examples(read, content):
     examples = read(content)
@@ -78,7 +79,7 @@ def test_a_bad_label_names_its_line(read, label):
         (HEADER, "no row has"),
         ("text\tlabel\ngood\t4\n", "no header names the columns sentence, sentiment"),
         ("sentence\tsentence\tsentiment\na\tb\t4\n", "two columns are named sentence"),
-        (f"{HEADER}café\t4\n".encode("latin-1"), "UTF-8"),
+        (f"{HEADER}café\t4\n".encode("latin-1"), "line 2: not UTF-8"),
         (f"{HEADER}good\t4\n".encode("utf-16"), "UTF-8"),
     ],
 )

@@ -56,7 +56,7 @@ def test_a_byte_order_mark_comments_and_trailing_commas(write):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('{"train_batch_size": 4', "is not UTF-8 JSON"),
+        ('{"train_batch_size": 4', "is not JSON"),
         ('{"minbert": {"lr": 1, "lr": 2}}', "lr appears twice"),
         ("[]", "one JSON object"),
         ('{"minbert": {"extends": "ds.json"}}', "extends itself"),
