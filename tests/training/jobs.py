@@ -1,5 +1,6 @@
 """Runs small jobs, in this process or under the real launcher, and reads what they wrote."""
 
+import gc
 import json
 import socket
 import subprocess
@@ -59,6 +60,8 @@ class Run:
         return prepare(config, self.output, resume, ranks)
 
     def train(self, resume=False):
+        # Or each engine's collection would walk every imported module, which outlasts a tiny run.
+        gc.freeze()
         Trainer(self.prepare(resume)).run()
         return self
 
