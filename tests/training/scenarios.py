@@ -36,9 +36,12 @@ AT_EVERY_STAGE = {
     "stages": {"minbert.stages": STAGES, "minbert.max_steps": 12},
     "proximal": {"minbert.proximal_radius": 0.05},
 }
+ZERO = [{"stage": stage} for stage in range(3)]
+# ZeRO-3 keeps small tensors gathered, and by default all of a tiny model's would count as small.
+ZERO.append({"stage": 3, "stage3_param_persistence_threshold": 100})
 SCENARIOS = {
     **{
-        f"{name}-zero{stage}": settings | {"zero_optimization.stage": stage}
+        f"{name}-zero{stage}": settings | {"zero_optimization": ZERO[stage]}
         for name, settings in AT_EVERY_STAGE.items()
         for stage in range(4)
     },
