@@ -117,12 +117,13 @@ class Engine:
         before = [shard.detach().clone() for shard in self._masters()] if self._radius else []
         self._gate.open_modules = modules
         if self._config.clips_in_optimizer:
-            norm = self._global_norm(self._gradients())
+            total = self._global_norm(self._gradients())
+            norm = float(total)
             applied = math.isfinite(norm)
             if not applied:
                 self._gate.open_modules = set()
             limit = self._config.max_grad_norm or math.inf
-            self._gate.grad_scale = min(1.0, limit / (norm + 1e-6))
+            self._gate.grad_scale = float(kernels.clip_scale(total, limit))
             self._engine.step()
         else:
             self._engine.step()
@@ -191,17 +192,17 @@ class Engine:
             return internals.gradient_shards(self._engine)
         return [param.grad for param in self._trainable.values() if param.grad is not None]
 
-    def _global_norm(self, shards: list[Tensor]) -> float:
+    def _global_norm(self, shards: list[Tensor]) -> Tensor:
         squares = kernels.sum_of_squares(shards)
         # At stage 0 every rank holds everything.
-        return math.sqrt(self._ranks.sum(squares) if self._config.zero_stage else squares)
+        return (self._ranks.sum(squares) if self._config.zero_stage else squares).sqrt().cpu()
 
     @torch.no_grad()
     def _project(self, before: list[Tensor], radius: float) -> None:
         """Pulls the weights back into the ball of `radius` around `before`, which it overwrites."""
         masters, way_back = self._masters(), before
         torch._foreach_sub_(way_back, masters)
-        distance = self._global_norm(way_back)
+        distance = float(self._global_norm(way_back))
         if distance > radius:
             torch._foreach_add_(masters, way_back, alpha=1 - radius / distance)
             internals.publish_masters(self._engine)
