@@ -10,6 +10,7 @@ import numpy as np
 
 from minbert_fast.data.masking import Masker
 from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
+from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.model import MultitaskModel
@@ -144,6 +145,7 @@ class _SourceBuilder:
         self.settings, self.corpus = config.settings, corpus
         self.specs, self.tokeniser = model.specs, tokeniser
         self.built: dict[tuple[str, str], Source] = {}
+        self.tokenised: dict[tuple[str, bool], list[Sequences]] = {}
 
     def sources(self, stage: Stage) -> list[Source]:
         if stage.objective == "mlm":
@@ -154,11 +156,18 @@ class _SourceBuilder:
                 self.built[stage.objective, task] = build(task, self.settings.active_tasks[task])
         return [self.built[stage.objective, task] for task in stage.tasks or ()]
 
+    def _inputs(self, task: str, separate: bool) -> list[Sequences]:
+        """A bi-encoder and the ranking loss read the same tokens."""
+        if (task, separate) not in self.tokenised:
+            inputs = self.tokeniser.inputs(f"{task} train", self.corpus.train[task], separate)
+            self.tokenised[task, separate] = inputs
+        return self.tokenised[task, separate]
+
     def _supervised(self, task: str, chosen: TaskSettings) -> Source:
         examples, spec = self.corpus.train[task], self.specs[task]
         objective = Supervised(
             task,
-            self.tokeniser.inputs(f"{task} train", examples, HEADS[spec.head].separate),
+            self._inputs(task, HEADS[spec.head].separate),
             examples.labels,
             spec.pooling,
             spec.build_loss(task),
@@ -176,7 +185,7 @@ class _SourceBuilder:
 
     def _pairs(self, task: str, chosen: TaskSettings) -> Pairs:
         examples, spec = self.corpus.train[task], self.specs[task]
-        sides = self.tokeniser.inputs(f"{task} train", examples, separate=True)
+        sides = self._inputs(task, separate=True)
         pooling = spec.pooling if HEADS[spec.head].separate else "mean"
         return Pairs(sides, text_ids(examples), examples.labels == 1, pooling, chosen.ranking_scale)
 
