@@ -19,8 +19,14 @@ from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.metrics import Outcome
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = {"sst": "#0072b2", "quora": "#d55e00", "sts": "#009e73", "overall": "#222222"}
-_OTHER_COLOURS = {"quora ranking": "#e69f00", "mlm": "#cc79a7"}
+_COLOURS = {
+    "sst": "#0072b2",
+    "quora": "#d55e00",
+    "sts": "#009e73",
+    "overall": "#222222",
+    "quora ranking": "#e69f00",
+    "mlm": "#cc79a7",
+}
 _GREY = "#aab2bb"
 _CURVE_POINTS = 40
 
@@ -127,7 +133,7 @@ def _over_steps(history: dict[str, Any], y: str) -> Axes:
 
 
 def _line(axes: Axes, name: str, x: Sequence[float], y: Sequence[float]) -> None:
-    colour = (_COLOURS | _OTHER_COLOURS).get(name)
+    colour = _COLOURS.get(name)
     axes.plot(x, y, marker="o" if len(x) < 15 else "", markersize=3, color=colour, label=name)
 
 
