@@ -28,6 +28,13 @@ add_cpu_library(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_library(avx2 -mavx2 -mfma)
   add_cpu_library(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 COMPILER_HAS_AVX512_BF16)
+  if(COMPILER_HAS_AVX512_BF16)
+    # Only this file, which Python calls only on a processor that has the instructions.
+    target_sources(cpu_avx512 PRIVATE csrc/cpu/product.cpp)
+    set_source_files_properties(csrc/cpu/product.cpp PROPERTIES COMPILE_OPTIONS -mavx512bf16)
+  endif()
 endif()
 
 if(MINBERT_CUDA)

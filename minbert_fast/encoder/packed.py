@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast import ops
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
+from minbert_fast.ops._linear import linear
 
 
 @dataclass(frozen=True)
@@ -81,22 +81,20 @@ def _block(layer: Any, x: Tensor, packing: ops.Packing, rows: Tensor | None) -> 
         # After attention no token reads another, and three quarters of the block's work remains.
         context, x = context.index_select(0, rows), x.index_select(0, rows)
     x = _add_and_norm(layer.attention.output, context, residual=x)
-    hidden = ops.bias_gelu(F.linear(x, expand.weight), expand.bias)
+    hidden = ops.bias_gelu(linear(x, [expand.weight]), expand.bias)
     return _add_and_norm(layer.output, hidden, residual=x)
 
 
 def _project_qkv(attention: Any, x: Tensor) -> Tensor:
-    # Joined anew each time: ZeRO's writes leave no trace on a tensor, so a copy would go stale.
     parts = attention.query, attention.key, attention.value
-    weight = torch.cat([part.weight for part in parts])
-    bias = torch.cat([part.bias for part in parts])
-    return F.linear(x, weight, bias).unflatten(1, (3, attention.num_attention_heads, -1))
+    qkv = linear(x, [part.weight for part in parts], [part.bias for part in parts])
+    return qkv.unflatten(1, (3, attention.num_attention_heads, -1))
 
 
 def _add_and_norm(output: Any, x: Tensor, residual: Tensor) -> Tensor:
     dense, norm = output.dense, output.LayerNorm
     return ops.add_layer_norm(
-        F.linear(x, dense.weight),
+        linear(x, [dense.weight]),
         dense.bias,
         residual,
         norm.weight,

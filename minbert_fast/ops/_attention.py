@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend
+from minbert_fast.ops import backend, memory
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.packing import Packing
 from minbert_fast.ops.rows import widened
@@ -50,7 +50,7 @@ def _allocate(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     tokens, _parts, heads, head_size = qkv.shape
     # Each softmax's peak and 1 / total. Their log-sum-exp would lose digits when scores are large.
     stats = qkv.new_empty((tokens, heads, 2), dtype=torch.float32)
-    return qkv.new_empty((tokens, heads, head_size)), stats
+    return memory.empty(qkv, (tokens, heads, head_size)), stats
 
 
 @torch.library.custom_op("minbert::attention", mutates_args=())
@@ -74,7 +74,7 @@ def _backward(
     rate: float,
     name: str,
 ) -> Tensor:
-    grad_qkv = torch.empty_like(qkv)
+    grad_qkv = memory.empty(qkv)
     backend.kernels(name, "attention").backward(
         grad, qkv, out, stats, offsets, max_length, rate, seed, grad_qkv
     )

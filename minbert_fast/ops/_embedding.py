@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.ops import _layer_norm, backend
+from minbert_fast.ops import _layer_norm, backend, memory
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.rows import check_norm, chunk_sums, widened
 
@@ -86,7 +86,7 @@ def _forward(
     tables = words, types, positions
     if ids.is_cpu and ids.numel():
         _check_in_range(ids, tables)
-    out = words.new_empty((ids.shape[1], words.shape[1]))
+    out = memory.empty(words, (ids.shape[1], words.shape[1]))
     backend.kernels(name, "embedding").forward(ids, tables, weight, bias, eps, rate, seed, out)
     return out
 
@@ -109,7 +109,7 @@ def _backward(
     name: str,
 ) -> tuple[Tensor, Tensor]:
     kernels = backend.kernels(name, "embedding")
-    grad_sum, sums = torch.empty_like(grad, dtype=torch.float32), chunk_sums(name, grad, 2)
+    grad_sum, sums = memory.empty(grad, dtype=torch.float32), chunk_sums(name, grad, 2)
     kernels.backward(grad, ids, tables, weight, eps, rate, seed, grad_sum, sums)
     return grad_sum, sums.sum(0)
 
@@ -130,7 +130,7 @@ def _table_gradient(grad_sum: Tensor, ids: Tensor, table: Tensor, padding: int) 
     used, slots = ids.unique(return_inverse=True)
     sums = grad_sum.new_zeros((len(used), table.shape[1])).index_add_(0, slots, grad_sum)
     sums[used == padding] = 0
-    return torch.zeros_like(table).index_copy_(0, used, sums.to(table.dtype))
+    return memory.empty(table).zero_().index_copy_(0, used, sums.to(table.dtype))
 
 
 def _check_in_range(ids: Tensor, tables: Sequence[Tensor]) -> None:

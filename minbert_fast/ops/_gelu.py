@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend
+from minbert_fast.ops import backend, memory
 from minbert_fast.ops.rows import as_matrix, check_vectors, chunk_sums, widened
 
 
@@ -25,7 +25,7 @@ def reference(x: Tensor, bias: Tensor) -> Tensor:
 
 @torch.library.custom_op("minbert::bias_gelu", mutates_args=())
 def _forward(x: Tensor, bias: Tensor, name: str) -> Tensor:
-    out = torch.empty_like(x)
+    out = memory.empty(x)
     backend.kernels(name, "gelu").forward(x, bias, out)
     return out
 
@@ -33,7 +33,7 @@ def _forward(x: Tensor, bias: Tensor, name: str) -> Tensor:
 @torch.library.custom_op("minbert::bias_gelu_backward", mutates_args=())
 def _backward(grad: Tensor, x: Tensor, bias: Tensor, name: str) -> tuple[Tensor, Tensor]:
     kernels = backend.kernels(name, "gelu")
-    grad_x, sums = torch.empty_like(x), chunk_sums(name, grad, 1)
+    grad_x, sums = memory.empty(x), chunk_sums(name, grad, 1)
     kernels.backward(grad, x, bias, grad_x, sums)
     return grad_x, sums.sum((0, 1)).to(bias.dtype)
 

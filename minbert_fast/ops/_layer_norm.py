@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend
+from minbert_fast.ops import backend, memory
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.rows import as_matrix, check_norm, chunk_sums, widened
 
@@ -53,7 +53,7 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _allocate(x: Tensor, x_bias: Tensor | None, residual: Tensor | None, *_: Any) -> Tensor:
-    return torch.empty_like(x if residual is None else residual)
+    return memory.empty(x if residual is None else residual)
 
 
 @torch.library.custom_op("minbert::layer_norm", mutates_args=())
@@ -76,7 +76,7 @@ def _forward(
 
 def _allocate_grads(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
     # An op cannot return None, so an absent residual's gradient is empty.
-    return torch.empty_like(x), x.new_empty(0) if residual is None else torch.empty_like(residual)
+    return memory.empty(x), x.new_empty(0) if residual is None else memory.empty(residual)
 
 
 @torch.library.custom_op("minbert::layer_norm_backward", mutates_args=())

@@ -33,6 +33,9 @@ Norm = _struct("Norm", weight=Array, bias=Array, eps=c_float)
 Lookup = _struct("Lookup", table=Array, ids=c_void_p)
 Embeddings = _struct("Embeddings", word=Lookup, type=Lookup, position=Lookup)
 Sequences = _struct("Sequences", offsets=c_void_p, count=c_int64, heads=c_int64, head_size=c_int64)
+Operand = _struct(
+    "Operand", parts=Array * 3, part_rows=c_int64, rows=c_int64, columns=c_int64, transposed=c_int32
+)
 AdamWTensor = _struct(
     "AdamWTensor",
     param=Array,

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from minbert_fast.ops import memory
+
 # A Triton program holds a whole row in registers. One limit keeps the back ends interchangeable.
 MAX_NORM_WIDTH = 8192
 
@@ -42,4 +44,4 @@ def chunk_sums(backend: str, grad: Tensor, vectors: int) -> Tensor:
     """
     rows, width = grad.shape
     chunks = -(-rows // CHUNK_ROWS[backend])
-    return grad.new_empty((chunks, vectors, width), dtype=torch.float32)
+    return memory.empty(grad, (chunks, vectors, width), torch.float32)

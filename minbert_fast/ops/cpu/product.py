@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+from ctypes import c_int64
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minbert_fast.ops import memory
+from minbert_fast.ops.native import Operand, array, cpu_library, pointer
+
+
+def operand(parts: Sequence[Tensor], transposed: bool = False) -> Any:
+    """Up to three matrices of one shape and dtype, stacked. None is empty."""
+    rows, columns = parts[0].shape
+    return Operand(tuple(map(array, parts)), rows, rows * len(parts), columns, transposed)
+
+
+def multiply(left: Any, right: Any, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    """out = left right^T + bias, with both operands rounded to bf16, and sums in fp32."""
+    library = cpu_library()
+    library.minbert_product_workspace_bytes.restype = c_int64
+    workspace = memory.empty(out, [library.minbert_product_workspace_bytes(left)], torch.uint8)
+    threads = c_int64(torch.get_num_threads())
+    library.minbert_product(
+        left, right, pointer(bias), array(out), pointer(workspace, torch.uint8), threads
+    )
+    return out
