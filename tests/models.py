@@ -7,10 +7,9 @@ import pytest
 import torch
 import transformers
 
-from minbert_fast.training.corpus import SAMPLE
-
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
+SAMPLE = ROOT / "minbert_fast" / "data" / "sample"
 BERT_BASE = "google-bert/bert-base-uncased"
 
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="../shared/data is absent")

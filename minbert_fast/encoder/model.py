@@ -1,6 +1,5 @@
 """`BertModel`: takes and returns padded batches as transformers does, and computes packed ones."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 from transformers.models.bert import modeling_bert
 
 from minbert_fast import ops
-from minbert_fast.encoder import packed
+from minbert_fast.encoder import graphs, packed
 from minbert_fast.errors import InputError, warn_fallback
 
 _STOCK_LEAVES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.ModuleList)
@@ -26,6 +25,9 @@ class BertModel(transformers.BertModel):
     Hidden states at padded positions are zero. Whatever the packed path cannot do takes the stock
     computation, with one warning that gives the reason.
     """
+
+    graph_replay = False
+    """Runs the embeddings and the layers as CUDA graphs."""
 
     @classmethod
     def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,32 +66,35 @@ class BertModel(transformers.BertModel):
             return super().forward(*inputs, *args, **kwargs)
 
         real = mask != 0
-        index = real.flatten().nonzero().squeeze(1).to(given.device)
+        index = real.flatten().nonzero().squeeze(1).to(given.device, non_blocking=True)
 
         def pack(values: Tensor) -> Tensor:
             return values.expand(shape).flatten()[index]
 
         columns = index % shape[1]
         tokens = packed.PackedTokens(
-            ids=index,
+            ids=pack(given) if inputs_embeds is None else index,
             types=torch.zeros_like(index) if token_type_ids is None else pack(token_type_ids),
             positions=columns if position_ids is None else pack(position_ids),
             packing=ops.Packing(real.sum(1).tolist(), given.device),
         )
-        if inputs_embeds is None:
-            x = packed.embed(self.embeddings, replace(tokens, ids=pack(given)))
-        else:
-            x = packed.embed(self.embeddings, tokens, words=inputs_embeds.flatten(0, 1))
 
         def pad(rows: Tensor) -> Tensor:
             padded = rows.new_zeros(shape.numel(), rows.shape[1])
             return padded.index_copy_(0, index, rows).unflatten(0, shape)
 
         keep_states, states = self._option(kwargs, "output_hidden_states"), []
-        for layer in self.encoder.layer:
-            if keep_states:
-                states.append(pad(x))
-            x = packed.run_layer(layer, x, tokens.packing)
+        if inputs_embeds is None and not keep_states:
+            x = graphs.encode(self, tokens)
+        else:
+            if self.graph_replay:
+                warn_fallback("graph_replay has no effect with inputs_embeds or hidden states")
+            words = None if inputs_embeds is None else inputs_embeds.flatten(0, 1)
+            x = packed.embed(self.embeddings, tokens, words)
+            for layer in self.encoder.layer:
+                if keep_states:
+                    states.append(pad(x))
+                x = packed.run_layer(layer, x, tokens.packing)
         last = pad(x)
         output = BaseModelOutputWithPoolingAndCrossAttentions(
             last_hidden_state=last,

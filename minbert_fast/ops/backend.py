@@ -60,6 +60,12 @@ def kernels(name: str, op: str) -> ModuleType:
     return import_module(f"minbert_fast.ops.{name}.{op}")
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
 def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast.data.tokens import Sequences, join
-from minbert_fast.encoder.packed import encode
+from minbert_fast.encoder.graphs import encode
 from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.heads import HEADS, Head, HeadShape
 from minbert_fast.tasks.losses import LOSSES, Loss
@@ -62,6 +63,10 @@ class MultitaskModel(nn.Module):
     def device(self) -> torch.device:
         return self.bert.device
 
+    def send(self, values: np.ndarray) -> Tensor:
+        """To the model's device. A blocking copy would wait for all the work before it."""
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
+
     def forward(self, computation: Callable[["MultitaskModel"], Tensor]) -> Tensor:
         """Runs `computation` inside the module call, where ZeRO's hooks can see it."""
         return computation(self)
@@ -87,7 +92,7 @@ class MultitaskModel(nn.Module):
     def outputs(self, task: str, inputs: Sequence[Sequences]) -> Tensor:
         return self.heads[task](*self.pool([(each, self.specs[task].pooling) for each in inputs]))
 
-    def word_logits(self, texts: Sequences, tokens: Tensor) -> Tensor:
+    def word_logits(self, texts: Sequences, tokens: np.ndarray) -> Tensor:
         assert self.mlm is not None
-        states = encode(self.bert, texts.pack().to(self.device), rows=tokens.to(self.device))
+        states = encode(self.bert, texts.pack().to(self.device), rows=self.send(tokens))
         return self.mlm(states, self.bert.embeddings.word_embeddings.weight)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -48,9 +47,15 @@ class Pairs:
     def groups(self, rows: np.ndarray) -> list[tuple[Sequences, str]]:
         return [(side.take(rows[self.positive[rows]]), self.pooling) for side in self.sides]
 
-    def loss(self, vectors: Sequence[Tensor], rows: np.ndarray, step_rows: np.ndarray) -> Tensor:
+    def loss(
+        self,
+        model: MultitaskModel,
+        vectors: Sequence[Tensor],
+        rows: np.ndarray,
+        step_rows: np.ndarray,
+    ) -> Tensor:
         anchors, positives = vectors
-        ids = torch.from_numpy(self.text_ids[rows[self.positive[rows]]]).to(anchors.device)
+        ids = model.send(self.text_ids[rows[self.positive[rows]]])
         losses = ranking_loss(anchors, positives, ids, self.scale)
         return losses.sum() / max(1, self.positive[step_rows].sum())
 
@@ -86,15 +91,15 @@ class Supervised:
             groups += self.pairs.groups(rows)
         vectors = model.pool(groups)
         outputs = model.heads[self.name](*vectors[: len(self.inputs)])
-        targets = torch.from_numpy(self.labels[rows]).float().to(model.device)
+        targets = model.send(self.labels[rows]).float()
         loss = self.task_loss(outputs, targets).sum() / len(step_rows)
         if not self.pairs:
             return loss
         sides = vectors[-2:]
         if not self.encodes_pairs_again:
-            kept = torch.from_numpy(np.flatnonzero(self.pairs.positive[rows])).to(model.device)
+            kept = model.send(np.flatnonzero(self.pairs.positive[rows]))
             sides = [side[kept] for side in sides]
-        return loss + self.ranking_weight * self.pairs.loss(sides, rows, step_rows)
+        return loss + self.ranking_weight * self.pairs.loss(model, sides, rows, step_rows)
 
 
 class Ranking:
@@ -108,7 +113,7 @@ class Ranking:
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
     ) -> Tensor:
-        return self.pairs.loss(model.pool(self.pairs.groups(rows)), rows, step_rows)
+        return self.pairs.loss(model, model.pool(self.pairs.groups(rows)), rows, step_rows)
 
 
 class MaskedWords:
@@ -122,8 +127,8 @@ class MaskedWords:
     ) -> Tensor:
         texts = self.texts.take(rows)
         corrupted, tokens = self.masker(texts, [[self.seed, step, row] for row in rows])
-        logits = model.word_logits(corrupted, torch.from_numpy(tokens))
-        words = torch.from_numpy(texts.ids[tokens]).long().to(model.device)
+        logits = model.word_logits(corrupted, tokens)
+        words = model.send(texts.ids[tokens]).long()
         predicted = self.masker.counts(self.lengths[step_rows]).sum()
         return F.cross_entropy(logits, words, reduction="sum") / max(1, predicted)
 

@@ -23,7 +23,9 @@ def ranking_loss(anchors: Tensor, positives: Tensor, text_ids: Tensor, scale: fl
     # A pair that shares a text with this one holds a paraphrase of the anchor, not a negative.
     related = (text_ids[:, None, :, None] == all_ids[None, :, None, :]).flatten(2).any(dim=2)
     is_own = own == torch.arange(total, device=anchors.device)
-    return scores.masked_fill(related & ~is_own, -torch.inf).logsumexp(dim=1) - scores[is_own]
+    return scores.masked_fill(related & ~is_own, -torch.inf).logsumexp(dim=1) - scores.diagonal(
+        first
+    )
 
 
 def _is_distributed() -> bool:

@@ -22,7 +22,7 @@ _STATE, _FROZEN = "state.json", "frozen.safetensors"
 # A resumed run may change these, since no weight depends on them. Data is compared by content.
 _FREE_SETTINGS = {
     *("data", "checkpoint_every", "keep_checkpoints", "eval_every", "curve_examples", "reported"),
-    *("activation_checkpointing", "stages", "tasks"),
+    *("activation_checkpointing", "graph_replay", "stages", "tasks"),
 }
 _BINDING_KEYS = (
     "train_batch_size",

@@ -42,6 +42,11 @@ def configure(config: Config, device: torch.device, output: Path) -> EngineConfi
     stage = zero.setdefault("stage", 0)
     if type(stage) is not int or stage not in range(4):
         raise InputError(f"zero_optimization.stage is {stage!r}; expected 0, 1, 2 or 3")
+    if config.settings.graph_replay and (stage == 3 or config.accumulation > 1):
+        raise InputError(
+            "minbert.graph_replay needs ZeRO stage 0 to 2 and no gradient accumulation: a graph "
+            "reads its weights from fixed addresses, and overwrites its last gradients"
+        )
     precision = _precision(deepspeed, device, stage)
     # Without ZeRO, DeepSpeed's bf16 mode gives no access to its master weights.
     autocast = precision == "bf16" and stage == 0
@@ -78,12 +83,6 @@ def configure(config: Config, device: torch.device, output: Path) -> EngineConfi
     )
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
 def _precision(deepspeed: dict[str, Any], device: torch.device, stage: int) -> str:
     bf16, fp16 = (deepspeed.get(name, {}).get("enabled") for name in ("bf16", "fp16"))
     for name, value in (("bf16", bf16), ("fp16", fp16)):
@@ -99,7 +98,7 @@ def _precision(deepspeed: dict[str, Any], device: torch.device, stage: int) -> s
     interpreted = backend.forced_name() == backend.TRITON and backend.triton_is_interpreted()
     if bf16 is False or interpreted:
         return "fp32"
-    if has_native_bf16(device):
+    if backend.has_native_bf16(device):
         return "bf16"
     return "fp16" if fp16_runs and fp16 is None else "fp32"
 

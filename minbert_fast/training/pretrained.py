@@ -51,6 +51,7 @@ def load_pretrained(settings: Settings, notes: list[str]) -> tuple[MultitaskMode
         model.mlm = _word_predictor(name, notes)
     if settings.activation_checkpointing:
         bert.gradient_checkpointing_enable({"use_reentrant": False})
+    bert.graph_replay = settings.graph_replay
     return model, tokenizer
 
 

@@ -89,8 +89,16 @@ def test_the_ops_are_registered_correctly():
 
     seed, ids = torch.tensor(5), torch.randint(4, (3, 6))
     norm, options = (leaf(8), leaf(8)), (seed, 1e-5, 0.1, "cpu")
+    x, vector, offsets = torch.randn(6, 8), torch.randn(8), torch.tensor([0, 2, 6])
+    qkv = torch.randn(6, 3, 2, 8)
+    out, stats = _attention._forward(qkv, offsets, 4, 0.1, seed, "cpu")
     for op, arguments in [
-        (_attention._forward, (leaf(6, 3, 2, 8), torch.tensor([0, 2, 6]), 4, 0.1, seed, "cpu")),
+        (_attention._backward, (out, qkv, out, stats, offsets, seed, 4, 0.1, "cpu")),
+        (_gelu._backward, (x, x, vector, "cpu")),
+        (_layer_norm._backward, (x, x, vector, x, vector, *options)),
+        (_embedding._backward, (x, [x] * 3, vector, ids, *options)),
+        (_embedding._table_gradient, (x, ids[0], x, 0)),
+        (_attention._forward, (leaf(6, 3, 2, 8), offsets, 4, 0.1, seed, "cpu")),
         (_gelu._forward, (leaf(6, 8), leaf(8), "cpu")),
         (_layer_norm._forward, (leaf(6, 8), leaf(8), leaf(6, 8), *norm, *options)),
         (_embedding._forward, (*(leaf(4, 8) for _ in ids), *norm, ids, *options, [0, -1, -1])),

@@ -122,6 +122,23 @@ def test_a_bad_flag_gets_one_line(run, command, flag, cause):
     assert not run.output.exists()
 
 
+@pytest.mark.parametrize("other", ["zero_optimization.stage=3", "gradient_accumulation_steps=2"])
+def test_graph_replay_refuses_what_would_break_it(command, other):
+    refusal = command("--set=minbert.graph_replay=true", f"--set={other}")
+    assert_refused(refusal, "graph_replay needs ZeRO stage 0 to 2 and no gradient accumulation")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU replays them")
+def test_graph_replay_on_a_cpu_warns_and_trains(run):
+    with pytest.warns(UserWarning, match="graph_replay has no effect"):
+        assert_trains_as_plain_pytorch(run.but(EXACT | {"minbert.graph_replay": True}).train())
+
+
+@pytest.mark.gpu
+def test_graph_replay_trains_the_same(run):
+    assert_trains_as_plain_pytorch(run.but(EXACT | {"minbert.graph_replay": True}).train())
+
+
 def test_a_missing_apex_gets_one_line(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "apex.optimizers", None)
     assert_refused(command("--set=minbert.optimizer=apex"), "NVIDIA Apex does not import")
