@@ -31,9 +31,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavx512bf16 COMPILER_HAS_AVX512_BF16)
   if(COMPILER_HAS_AVX512_BF16)
-    # Only this file, which Python calls only on a processor that has the instructions.
-    target_sources(cpu_avx512 PRIVATE csrc/cpu/product.cpp)
-    set_source_files_properties(csrc/cpu/product.cpp PROPERTIES COMPILE_OPTIONS -mavx512bf16)
+    # Only these files, which Python calls only on a processor that has the instructions.
+    set(bf16_sources csrc/cpu/peak.cpp csrc/cpu/product.cpp)
+    target_sources(cpu_avx512 PRIVATE ${bf16_sources})
+    set_source_files_properties(${bf16_sources} PROPERTIES COMPILE_OPTIONS -mavx512bf16)
   endif()
 endif()
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -86,3 +87,40 @@ def compare(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
 
     with _one_line_errors():
         print(compare_runs(runs))
+
+
+@app.command()
+def check() -> None:
+    """Check each active kernel against its reference, on this device."""
+    from minbert_fast.bench.check import check
+
+    failures = 0
+    with _one_line_errors():
+        for verdict in check():
+            print(verdict.line, flush=True)
+            failures += not verdict.passed
+    raise typer.Exit(1 if failures else 0)
+
+
+class _Size(StrEnum):
+    tiny = "tiny"
+    quick = "quick"
+    full = "full"
+
+
+@app.command()
+def bench(
+    size: Annotated[
+        _Size, Option(help="quick: SST's lengths. full: every case and peer. tiny: a toy model.")
+    ] = _Size.quick,
+    only: Annotated[str, Option(metavar="TEXT", help="The cases with TEXT in their names.")] = "",
+    output: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="For bench.json and bench.png. Default: a new folder in runs/."),
+    ] = None,
+) -> None:
+    """Time the kernels and whole steps beside their peers."""
+    from minbert_fast.bench.suite import run
+
+    with _one_line_errors():
+        print(run(size.value, only, output))

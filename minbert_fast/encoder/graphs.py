@@ -1,4 +1,4 @@
-"""Replays the encoder as CUDA graphs. A graph has fixed shapes, so batches are rounded up to a few."""
+"""Replays the encoder as CUDA graphs. Their shapes are fixed, so batches are rounded up."""
 
 from collections.abc import Callable
 from functools import cache

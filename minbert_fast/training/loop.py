@@ -15,7 +15,7 @@ from minbert_fast.errors import InputError
 from minbert_fast.optim import kernels
 from minbert_fast.tasks import metrics
 from minbert_fast.tasks.model import MultitaskModel
-from minbert_fast.training.allocator import keep_freed_memory
+from minbert_fast.training.allocator import keep_freed_memory, shrink_kernel_caches
 from minbert_fast.training.checkpoints import Progress
 from minbert_fast.training.display import Bar, Display
 from minbert_fast.training.engine import Engine
@@ -35,6 +35,9 @@ class Trainer:
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
         self.skips_in_a_row = 0
+        if job.ranks.device.type == "cpu":
+            shrink_kernel_caches()
+            keep_freed_memory()
         every = self.settings.eval_every
         self.eval_every = max(50, math.ceil(self.total_steps / 8)) if every is None else every
 
@@ -42,15 +45,13 @@ class Trainer:
         """Trains, evaluates and writes the run. The first rank returns the metrics."""
         job = self.job
         self._introduce()
-        if job.ranks.device.type == "cpu":
-            keep_freed_memory()
         if self.resumed_from:
             job.model.load_state_dict(job.checkpoints.load_frozen(self.resumed_from), strict=False)
         with self.display.bar("train", self.total_steps, self.resumed_from) as bar:
             for plan in job.plans:
                 if plan.steps.stop < self.resumed_from:
                     continue
-                engine = Engine(job.model, plan, self.settings, job.engine_config, job.ranks)
+                engine = self.start_engine(plan)
                 if plan.steps.start < self.resumed_from:
                     job.checkpoints.load(engine, self.resumed_from)
                 self._train_stage(engine, plan, bar)
@@ -66,6 +67,9 @@ class Trainer:
         self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
         self.display.say(f"Wrote {job.output}: model/, metrics.json and report.html")
         return results
+
+    def start_engine(self, plan: StagePlan) -> Engine:
+        return Engine(self.job.model, plan, self.settings, self.job.engine_config, self.job.ranks)
 
     def _introduce(self) -> None:
         job, optimizer = self.job, str(self.settings.optimizer)
@@ -90,7 +94,7 @@ class Trainer:
         for step, source, rows in plan.batches():
             if step < progress.step:
                 continue
-            loss = self._step(engine, plan, step, source, rows)
+            loss = self.step(engine, plan, step, source, rows)
             rate = progress.tokens / progress.seconds
             bar.advance(1, f"{source.objective.name} loss {loss:.3f}  {rate:,.0f} tokens/s")
             is_last = progress.step == self.total_steps
@@ -99,7 +103,7 @@ class Trainer:
             if checkpoint_every and (progress.step % checkpoint_every == 0 or is_last):
                 self.job.checkpoints.save(engine, progress, self._trained_earlier(plan))
 
-    def _step(
+    def step(
         self, engine: Engine, plan: StagePlan, step: int, source: Source, rows: np.ndarray
     ) -> float:
         started, progress, ranks = time.perf_counter(), self.progress, self.job.ranks

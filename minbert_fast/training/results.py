@@ -1,8 +1,6 @@
 """Writes what a finished run leaves: the model, its metrics, its dev predictions and its page."""
 
-import resource
 import shutil
-import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from minbert_fast.report import run_files
 from minbert_fast.tasks import metrics
 from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.training.allocator import peak_host_memory_gib
 from minbert_fast.training.checkpoints import Progress
 from minbert_fast.training.job import Job
 
@@ -66,11 +65,6 @@ def write_results(
     run_files.write_run(job.output, results, history, predictions)
     write_page(job.output)
     return results
-
-
-def peak_host_memory_gib() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 
 
 def _tally(labels: np.ndarray) -> dict[str, list[float]]:

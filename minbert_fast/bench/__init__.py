@@ -1,0 +1,1 @@
+"""The benchmarks, and the self-check that shares their kernels."""

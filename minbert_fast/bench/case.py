@@ -1,0 +1,74 @@
+"""What a benchmark is: one piece of work, our way of doing it, and its peers' ways."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from minbert_fast.bench.lengths import Workload
+from minbert_fast.ops import backend
+from minbert_fast.ops._linear import has_own_products
+
+Work = Callable[[], Any]
+# Allocates what its work needs. A peer that cannot run here raises, with the reason.
+Contender = Callable[[], Work]
+
+_TINY_MODEL = {
+    "vocab_size": 200,
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "intermediate_size": 64,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    size: str  # tiny, quick or full
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def on_this_machine(cls, size: str) -> "Setup":
+        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        return cls(
+            size, device, torch.bfloat16 if backend.has_native_bf16(device) else torch.float32
+        )
+
+    def model_config(self, **changes: Any) -> Any:
+        """transformers' defaults are bert-base's sizes."""
+        return transformers.BertConfig(**(_TINY_MODEL if self.size == "tiny" else {}) | changes)
+
+    @property
+    def has_own_products(self) -> bool:
+        is_cpu = backend.choose(self.device, self.dtype).name == backend.CPU
+        return is_cpu and self.dtype == torch.bfloat16 and has_own_products()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    def require_gpu(self) -> None:
+        if self.device.type != "cuda":
+            raise RuntimeError("needs a GPU")
+
+    def require_time_to_compile(self) -> None:
+        if not (self.size == "full" or (self.size == "quick" and self.device.type == "cuda")):
+            raise RuntimeError("takes long to compile, so it runs with --size full")
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: str
+    workload: Workload | None
+    ours: Contender
+    peers: Mapping[str, Contender]
+    # The least that one call must compute and move. They set its ceiling.
+    flops: float = 0.0
+    traffic: float = 0.0
+    # Real tokens, where a call is whole steps. Each contender then gets a process of its own.
+    tokens: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.workload}" if self.workload else self.subject

@@ -1,0 +1,57 @@
+"""How fast the hardware could do a case's work. Probes take turns with the contenders."""
+
+from ctypes import c_int64
+from functools import partial
+
+import torch
+
+from minbert_fast.bench.case import Case, Setup, Work
+from minbert_fast.bench.timing import Timer
+from minbert_fast.ops import native
+
+_LARGEST_TRAFFIC = 1 << 30  # Far past any cache.
+
+
+class Ceiling:
+    def __init__(self, case: Case, setup: Setup) -> None:
+        self._needs = {"arithmetic": case.flops, "bandwidth": case.traffic}
+        probes = {
+            "arithmetic": [_arithmetic(setup)] if case.flops else [],
+            "bandwidth": _bandwidth(case.traffic, setup) if case.traffic else [],
+        }
+        self._probes = {
+            bound: [(amount, Timer(partial(_built, work), setup)) for amount, work in each]
+            for bound, each in probes.items()
+            if each
+        }
+
+    def turn(self) -> dict[str, float]:
+        """The seconds that the work would take, were each bound the only one."""
+        return {
+            bound: min(self._needs[bound] / amount * timer.turn() for amount, timer in probes)
+            for bound, probes in self._probes.items()
+        }
+
+
+def _built(work: Work) -> Work:
+    return work
+
+
+def _arithmetic(setup: Setup) -> tuple[float, Work]:
+    side = 64 if setup.size == "tiny" else 2048 if setup.device.type == "cpu" else 8192
+    if setup.has_own_products:
+        # The bare instruction, on registers: no matrix product comes as close to the peak.
+        spin = native.cpu_library().minbert_spin_dot_products
+        spin.restype = c_int64
+        work = partial(spin, c_int64(side * torch.get_num_threads()))
+        return work(), work
+    a, b, out = torch.randn(3, side, side).to(setup.device, setup.dtype)
+    return 2 * side**3, partial(torch.mm, a, b, out=out)
+
+
+def _bandwidth(traffic: float, setup: Setup) -> list[tuple[float, Work]]:
+    """As much traffic as the case has, so the same caches serve it. The faster pattern counts."""
+    quarters = torch.zeros(4, int(min(traffic, _LARGEST_TRAFFIC)) // 16 + 1, device=setup.device)
+    a, b, c, _ = quarters
+    copy, update = partial(quarters[:2].copy_, quarters[2:]), partial(a.addcmul_, b, c)
+    return [(quarters.nbytes, copy), (quarters.nbytes, update)]

@@ -1,0 +1,61 @@
+"""The kernels' cases: each on real and on fixed lengths, with and without its backward pass."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+
+import torch
+
+from minbert_fast.bench.case import Case, Setup, Work
+from minbert_fast.bench.forms import Form, Kernel, active_kernels
+from minbert_fast.bench.lengths import CFIMDB, SST, Workload
+
+_WORKLOADS = (
+    *(SST, Workload("Quora", 32), CFIMDB),
+    *(Workload(32, 32), Workload(128, 16), Workload(512, 8)),
+)
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    rate = setup.model_config().hidden_dropout_prob
+    for name, describe in active_kernels(setup).items():
+        for workload in _WORKLOADS:
+            kernel = describe(setup, workload.batches(1)[0].tolist(), rate)
+            for backward in (True, False):
+                contender = partial(_work, setup, kernel, backward)
+                yield Case(
+                    f"{name}, forward{' + backward' * backward}",
+                    workload,
+                    partial(contender, kernel.ours),
+                    {peer: partial(contender, form) for peer, form in kernel.peers.items()},
+                    flops=kernel.flops * (3 if backward else 1),
+                    traffic=_traffic(kernel, backward),
+                )
+
+
+def _traffic(kernel: Kernel, backward: bool) -> int:
+    """A backward pass reads the inputs again and the output's gradient, and writes theirs."""
+    inputs = sum(prod(shape) * dtype.itemsize for shape, dtype in kernel.inputs)
+    forward = inputs - kernel.unread_bytes + kernel.output_bytes
+    return 2 * forward + inputs if backward else forward
+
+
+def _work(setup: Setup, kernel: Kernel, backward: bool, form: Form) -> Work:
+    function = form.function
+    if form.needs_gpu:
+        setup.require_gpu()
+    if form.compiled:
+        setup.require_time_to_compile()
+        function = torch.compile(function, fullgraph=True, dynamic=False)
+    inputs = [form.prepare(x).requires_grad_(backward) for x in kernel.draw_inputs(setup.device)]
+    if not backward:
+        return partial(function, *inputs)
+    grads: list[torch.Tensor] = []
+
+    def both_passes() -> None:
+        out = function(*inputs)
+        if not grads:
+            grads.append(torch.randn_like(out))
+        torch.autograd.grad(out, inputs, grads)
+
+    return both_passes

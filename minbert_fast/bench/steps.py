@@ -1,0 +1,124 @@
+"""Whole steps: one plain loop, around our BertModel and FusedAdamW or around the stock ones."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from minbert_fast.bench.case import Case, Setup, Work
+from minbert_fast.bench.lengths import CFIMDB, SST, Workload
+from minbert_fast.encoder.model import BertModel
+from minbert_fast.optim.adamw import FusedAdamW
+from minbert_fast.training.allocator import keep_freed_memory
+
+# Each workload, and the batches in one turn.
+_GROUPED = Workload("SST", 32, grouped=True)
+_TRAINING = {SST: 3, Workload("SST", 8): 6, _GROUPED: 3, CFIMDB: 1}
+_INFERENCE = {SST: 3, _GROUPED: 3, CFIMDB: 1}
+_CLASSES, _LR, _MAX_NORM = 5, 1e-5, 1.0
+
+
+class Loop:
+    """Classifies each batch from its pooled output, and learns from it if the model is training."""
+
+    def __init__(self, setup: Setup, lengths: np.ndarray, bert: Any) -> None:
+        self._setup, self.bert, config = setup, bert.to(setup.device), bert.config
+        self._head = nn.Linear(config.hidden_size, _CLASSES, device=setup.device)
+        self._params = [*bert.parameters(), *self._head.parameters()]
+        self._is_ours = isinstance(bert, BertModel)
+        self._optimizer = (
+            FusedAdamW(self._params, _LR, max_grad_norm=_MAX_NORM)
+            if self._is_ours
+            else torch.optim.AdamW(self._params, _LR, fused=True)
+        )
+        torch.manual_seed(0)
+        self._batches = []
+        for batch in torch.from_numpy(lengths):
+            mask = torch.arange(int(batch.max())) < batch[:, None]
+            ids = torch.randint(1, config.vocab_size, mask.shape) * mask
+            labels = torch.randint(_CLASSES, batch.shape)
+            # Each model gets its mask where it reads it.
+            mask = mask if self._is_ours else mask.to(setup.device)
+            self._batches.append((ids.to(setup.device), mask, labels.to(setup.device)))
+
+    def __call__(self) -> None:
+        for batch in self._batches:
+            loss = self._loss(*batch)
+            if not self.bert.training:
+                continue
+            loss.backward()
+            if not self._is_ours:
+                nn.utils.clip_grad_norm_(self._params, _MAX_NORM, foreach=True)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+    def activation_bytes(self) -> int:
+        """What the longest batch's forward pass keeps for its backward pass, besides parameters."""
+        kept: dict[int, Any] = {}
+
+        def keep(tensor: Tensor) -> None:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+            self._loss(*max(self._batches, key=lambda batch: batch[0].numel()))
+        weights = {param.untyped_storage().data_ptr() for param in self._params}
+        return sum(each.nbytes() for address, each in kept.items() if address not in weights)
+
+    def _loss(self, ids: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self.bert.training), self._setup.autocast():
+            return F.cross_entropy(self._head(self.bert(ids, mask).pooler_output), labels)
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    for subject, workloads in (("training", _TRAINING), ("inference", _INFERENCE)):
+        for workload, count in workloads.items():
+            lengths, training = workload.batches(count), subject == "training"
+            ours, stock = (partial(each, setup, lengths, training) for each in (drop_in, _stock))
+            peers = {
+                "transformers": stock,
+                "transformers, eager attention": partial(stock, attention="eager"),
+                "transformers, compiled": partial(stock, compiled=True),
+            }
+            if setup.device.type == "cpu":
+                peers["transformers, malloc tuned"] = partial(stock, keeps_memory=True)
+            flops = _forward_flops(setup.model_config(), lengths) * (3 if training else 1)
+            case = partial(Case, workload=workload, flops=flops, tokens=int(lengths.sum()))
+            yield case(subject, ours=ours, peers=peers)
+            if setup.device.type == "cuda":
+                replayed = partial(ours, graph_replay=True)
+                yield case(f"{subject} with graph replay", ours=replayed, peers=peers)
+
+
+def drop_in(setup: Setup, lengths: np.ndarray, training: bool, graph_replay: bool = False) -> Work:
+    bert = BertModel(setup.model_config()).train(training)
+    bert.graph_replay = graph_replay
+    return Loop(setup, lengths, bert)
+
+
+def _stock(
+    setup: Setup,
+    lengths: np.ndarray,
+    training: bool,
+    attention: str = "sdpa",
+    compiled: bool = False,
+    keeps_memory: bool = False,
+) -> Work:
+    if compiled:
+        setup.require_time_to_compile()
+    if keeps_memory or compiled:
+        keep_freed_memory()
+    bert = transformers.BertModel(setup.model_config(attn_implementation=attention))
+    if compiled:
+        bert.compile(dynamic=True, mode="reduce-overhead" if setup.device.type == "cuda" else None)
+    return Loop(setup, lengths, bert.train(training))
+
+
+def _forward_flops(config: Any, lengths: np.ndarray) -> float:
+    width, tokens = config.hidden_size, int(lengths.sum())
+    products = 2 * tokens * width * (4 * width + 2 * config.intermediate_size)
+    return config.num_hidden_layers * (products + 4 * width * int(np.square(lengths).sum()))

@@ -1,0 +1,56 @@
+"""Chooses the cases, and runs them."""
+
+import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+
+from minbert_fast.bench import kernels, optimizers, steps, trainer
+from minbert_fast.bench.case import Case, Setup
+from minbert_fast.bench.duel import MissingPeer, run_duel
+from minbert_fast.bench.lengths import SST
+from minbert_fast.bench.results import Results
+from minbert_fast.errors import InputError
+
+
+def choose_cases(results: Results, only: str = "") -> list[Case]:
+    setup, modules = results.setup, [steps, optimizers, kernels]
+    if absent := [name for name in trainer.MODULES if find_spec(name) is None]:
+        results.missing[trainer.SUBJECT] = f"not installed: {', '.join(absent)}"
+    else:
+        modules.insert(1, trainer)
+    cases = [
+        case
+        for module in modules
+        for case in module.cases(setup)
+        if setup.size == "full" or case.workload in (SST, None)
+    ]
+    if chosen := [case for case in cases if only.lower() in str(case).lower()]:
+        return chosen
+    subjects = "; ".join(dict.fromkeys(case.subject for case in cases))
+    raise InputError(f'no case at size {setup.size} has "{only}" in its name; there are {subjects}')
+
+
+def run(size: str, only: str, output: Path | None) -> str:
+    """Returns the tables. After Ctrl-C or a fault, the files hold what was measured."""
+    results = Results(Setup.on_this_machine(size), output)
+    duels = [(case, peer) for case in choose_cases(results, only) for peer in case.peers]
+    results.save()
+    done = 0
+    try:
+        with redirect_stdout(sys.stderr):
+            for case, peer in duels:
+                print(f"[{done + 1}/{len(duels)}] {case}; against {peer}")
+                try:
+                    results.duels.append(run_duel(case, peer, results.setup))
+                except MissingPeer as reason:
+                    results.missing[peer] = str(reason)
+                done += 1
+    except KeyboardInterrupt:
+        pass
+    finally:
+        if done < len(duels):
+            results.missing[f"the last {len(duels) - done} comparisons"] = "the run was stopped"
+        results.save()
+        print(f"Wrote {results.folder}", file=sys.stderr)
+    return results.tables()
