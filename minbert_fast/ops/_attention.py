@@ -9,6 +9,7 @@ from torch import Tensor
 from minbert_fast.ops import backend, memory
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.packing import Packing
+from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import widened
 
 MAX_HEAD_SIZE = 128
@@ -53,7 +54,7 @@ def _allocate(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return memory.empty(qkv, (tokens, heads, head_size)), stats
 
 
-@torch.library.custom_op("minbert::attention", mutates_args=())
+@op("attention", _allocate)
 def _forward(
     qkv: Tensor, offsets: Tensor, max_length: int, rate: float, seed: Tensor | None, name: str
 ) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,7 @@ def _forward(
     return out, stats
 
 
-@torch.library.custom_op("minbert::attention_backward", mutates_args=())
+@op("attention_backward", lambda grad, qkv, *_: torch.empty_like(qkv))
 def _backward(
     grad: Tensor,
     qkv: Tensor,
@@ -92,6 +93,4 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
     return _backward(grad.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
-_forward.register_fake(_allocate)
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_fake(lambda grad, qkv, *_: torch.empty_like(qkv))
+_forward.set_gradient(_save, _differentiate)

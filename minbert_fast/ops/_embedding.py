@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minbert_fast.ops import _layer_norm, backend, memory
 from minbert_fast.ops import dropout as masks
+from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import check_norm, chunk_sums, widened
 
 _KINDS = ("word", "token type", "position")
@@ -69,7 +70,11 @@ def reference(
     return masks.reference(normalised, rate, seed).to(tables[0].dtype)
 
 
-@torch.library.custom_op("minbert::embedding_layer_norm", mutates_args=())
+def _allocate(words: Tensor, ids: Tensor) -> Tensor:
+    return memory.empty(words, (ids.shape[1], words.shape[1]))
+
+
+@op("embedding_layer_norm", lambda words, *rest: _allocate(words, ids=rest[4]))
 def _forward(
     words: Tensor,
     types: Tensor,
@@ -86,18 +91,17 @@ def _forward(
     tables = words, types, positions
     if ids.is_cpu and ids.numel():
         _check_in_range(ids, tables)
-    out = memory.empty(words, (ids.shape[1], words.shape[1]))
+    out = _allocate(words, ids)
     backend.kernels(name, "embedding").forward(ids, tables, weight, bias, eps, rate, seed, out)
     return out
 
 
-@_forward.register_fake
-def _(words: Tensor, *rest: Any) -> Tensor:
-    ids = rest[4]
-    return words.new_empty((ids.shape[1], words.shape[1]))
+def _fake_grads(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    grad_sum = torch.empty_like(grad, dtype=torch.float32)
+    return grad_sum, grad_sum.new_empty((2, grad.shape[1]))
 
 
-@torch.library.custom_op("minbert::embedding_layer_norm_backward", mutates_args=())
+@op("embedding_layer_norm_backward", _fake_grads)
 def _backward(
     grad: Tensor,
     tables: list[Tensor],
@@ -114,13 +118,7 @@ def _backward(
     return grad_sum, sums.sum(0)
 
 
-@_backward.register_fake
-def _(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    grad_sum = torch.empty_like(grad, dtype=torch.float32)
-    return grad_sum, grad_sum.new_empty((2, grad.shape[1]))
-
-
-@torch.library.custom_op("minbert::embedding_table_backward", mutates_args=())
+@op("embedding_table_backward", lambda grad_sum, ids, table, _: torch.empty_like(table))
 def _table_gradient(grad_sum: Tensor, ids: Tensor, table: Tensor, padding: int) -> Tensor:
     """Adds each token's gradient to its row in fp32: a token type's row has a term per token."""
     if not ids.is_cpu:
@@ -158,5 +156,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *table_grads, *sums, *[None] * 6
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
-_table_gradient.register_fake(lambda grad_sum, ids, table, _: torch.empty_like(table))
+_forward.set_gradient(_save, _differentiate)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.ops import backend, memory
+from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import as_matrix, check_vectors, chunk_sums, widened
 
 
@@ -23,14 +24,14 @@ def reference(x: Tensor, bias: Tensor) -> Tensor:
     return (z * 0.5 * torch.erfc(z * -(0.5**0.5))).to(x.dtype)
 
 
-@torch.library.custom_op("minbert::bias_gelu", mutates_args=())
+@op("bias_gelu", lambda x, *_: torch.empty_like(x))
 def _forward(x: Tensor, bias: Tensor, name: str) -> Tensor:
     out = memory.empty(x)
     backend.kernels(name, "gelu").forward(x, bias, out)
     return out
 
 
-@torch.library.custom_op("minbert::bias_gelu_backward", mutates_args=())
+@op("bias_gelu_backward", lambda grad, x, bias, _: (torch.empty_like(x), torch.empty_like(bias)))
 def _backward(grad: Tensor, x: Tensor, bias: Tensor, name: str) -> tuple[Tensor, Tensor]:
     kernels = backend.kernels(name, "gelu")
     grad_x, sums = memory.empty(x), chunk_sums(name, grad, 1)
@@ -47,6 +48,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *_backward(grad.contiguous(), *ctx.saved_tensors, ctx.backend), None
 
 
-_forward.register_fake(lambda x, *_: torch.empty_like(x))
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_fake(lambda grad, x, bias, _: (torch.empty_like(x), torch.empty_like(bias)))
+_forward.set_gradient(_save, _differentiate)

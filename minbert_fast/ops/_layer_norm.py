@@ -7,6 +7,7 @@ from torch import Tensor
 
 from minbert_fast.ops import backend, memory
 from minbert_fast.ops import dropout as masks
+from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import as_matrix, check_norm, chunk_sums, widened
 
 
@@ -56,7 +57,7 @@ def _allocate(x: Tensor, x_bias: Tensor | None, residual: Tensor | None, *_: Any
     return memory.empty(x if residual is None else residual)
 
 
-@torch.library.custom_op("minbert::layer_norm", mutates_args=())
+@op("layer_norm", _allocate)
 def _forward(
     x: Tensor,
     x_bias: Tensor | None,
@@ -79,7 +80,11 @@ def _allocate_grads(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]
     return memory.empty(x), x.new_empty(0) if residual is None else memory.empty(residual)
 
 
-@torch.library.custom_op("minbert::layer_norm_backward", mutates_args=())
+def _fake_grads(grad: Tensor, x: Tensor, _: Any, residual: Tensor | None, *rest: Any) -> Any:
+    return *_allocate_grads(x, residual), x.new_empty((3, x.shape[1]), dtype=torch.float32)
+
+
+@op("layer_norm_backward", _fake_grads)
 def _backward(
     grad: Tensor,
     x: Tensor,
@@ -95,11 +100,6 @@ def _backward(
     grads, sums = _allocate_grads(x, residual), chunk_sums(name, grad, 3)
     kernels.backward(grad, x, x_bias, residual, weight, eps, rate, seed, *grads, sums)
     return *grads, sums.sum(0)
-
-
-@_backward.register_fake
-def _(grad: Tensor, x: Tensor, _: Any, residual: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return *_allocate_grads(x, residual), x.new_empty((3, x.shape[1]), dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -118,5 +118,4 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_x_bias, grad_residual, grad_weight, grad_bias, *[None] * 4
 
 
-_forward.register_fake(_allocate)
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward.set_gradient(_save, _differentiate)

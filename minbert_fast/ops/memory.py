@@ -27,18 +27,20 @@ class _Segment:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes = memoryview(mapping)
         self._gaps = [(0, size)]
-        # A tensor can die on any thread, even inside `take`, so its finaliser only appends here.
-        self._freed: list[tuple[int, int]] = []
+        self._taken: dict[int, tuple[object, int, int]] = {}  # By the id of a weak reference.
+        # A tensor can die on any thread, even inside `take`, so its death only appends here.
+        self._freed: list[object] = []
 
     def take(self, size: int) -> memoryview | None:
         """The lowest gap that fits, which keeps the used pages few."""
         while self._freed:
-            self._merge(*self._freed.pop())
+            self._merge(*self._taken.pop(id(self._freed.pop()))[1:])
         for index, (start, end) in enumerate(self._gaps):
             if (stop := start + size) <= end:
                 self._gaps[index : index + 1] = [(stop, end)] * (stop < end)
                 block = self._bytes[start:stop]
-                weakref.finalize(block, self._freed.append, (start, stop)).atexit = False
+                watcher = weakref.ref(block, self._freed.append)
+                self._taken[id(watcher)] = watcher, start, stop
                 return block
         return None
 
@@ -71,10 +73,9 @@ def empty(
     is_pooled = is_real and not torch.are_deterministic_algorithms_enabled()
     if not is_pooled or (size := math.prod(shape) * dtype.itemsize) < _SMALLEST:
         return like.new_empty(shape, dtype=dtype)
-    block = _take(size + -size % 64)
-    storage = torch.frombuffer(block, dtype=torch.uint8, count=size).untyped_storage()
-    # Not a view of that tensor: autograd restricts writes to a view that an op returns.
-    return like.new_empty(0, dtype=dtype).set_(storage).resize_(tuple(shape))
+    flat = torch.frombuffer(_take(size + -size % 64), dtype=dtype, count=size // dtype.itemsize)
+    # Not a view: autograd restricts writes to a view that an op returns.
+    return flat.resize_(tuple(shape))
 
 
 def _take(size: int) -> memoryview:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import minbert_fast
 from minbert_fast import ops
@@ -83,6 +84,20 @@ def test_the_ops_trace_as_one_graph():
     torch.testing.assert_close(run_block(traced, 9), run_block(block, 9))
 
 
+def test_a_dispatch_mode_sees_the_registered_op():
+    x, other = torch.randn(2, 3, 4)
+    traced = make_fx(ops.bias_gelu)(x, x[0])
+    assert "minbert.bias_gelu" in traced.code
+    assert torch.equal(traced(other, other[0]), ops.bias_gelu(other, other[0]))
+
+
+def test_a_second_derivative_is_an_error():
+    x = torch.randn(3, 4, requires_grad=True)
+    (grad,) = torch.autograd.grad(ops.bias_gelu(x, torch.ones(4)).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad.sum().backward()
+
+
 def test_the_ops_are_registered_correctly():
     def leaf(*shape):
         return torch.randn(shape, requires_grad=True)
@@ -103,4 +118,4 @@ def test_the_ops_are_registered_correctly():
         (_layer_norm._forward, (leaf(6, 8), leaf(8), leaf(6, 8), *norm, *options)),
         (_embedding._forward, (*(leaf(4, 8) for _ in ids), *norm, ids, *options, [0, -1, -1])),
     ]:
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op.registered, arguments).values()) == {"SUCCESS"}
