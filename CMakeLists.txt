@@ -22,19 +22,24 @@ function(add_cpu_library isa)
   add_native_library(cpu_${isa} csrc/cpu/adamw.cpp csrc/cpu/attention.cpp csrc/cpu/gelu.cpp
                      csrc/cpu/layer_norm.cpp csrc/cpu/runtime.cpp)
   target_compile_options(cpu_${isa} PRIVATE -Wall -fno-math-errno -ffp-contract=fast ${ARGN})
+  # Lets GCC take the tests of an array's type out of the kernels' long loops.
+  target_compile_options(cpu_${isa} PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:--param=max-unswitch-insns=1000>")
 endfunction()
 
 add_cpu_library(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(product_sources csrc/cpu/peak.cpp csrc/cpu/product.cpp)
   add_cpu_library(avx2 -mavx2 -mfma)
+  target_sources(cpu_avx2 PRIVATE ${product_sources})
   add_cpu_library(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavx512bf16 COMPILER_HAS_AVX512_BF16)
   if(COMPILER_HAS_AVX512_BF16)
     # Only these files, which Python calls only on a processor that has the instructions.
-    set(bf16_sources csrc/cpu/peak.cpp csrc/cpu/product.cpp)
-    target_sources(cpu_avx512 PRIVATE ${bf16_sources})
-    set_source_files_properties(${bf16_sources} PROPERTIES COMPILE_OPTIONS -mavx512bf16)
+    set_source_files_properties(${product_sources} PROPERTIES COMPILE_OPTIONS
+                                $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,cpu_avx512>:-mavx512bf16>)
+    target_sources(cpu_avx512 PRIVATE ${product_sources})
   endif()
 endif()
 

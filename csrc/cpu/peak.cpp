@@ -1,24 +1,26 @@
-// The benchmarks' arithmetic ceiling: the bf16 dot-product instruction, with no memory behind it.
+// The benchmarks' arithmetic ceiling: the product kernel's instruction, with no memory behind it.
 #include "cpu/runtime.h"
+#include "cpu/words.h"
 
 namespace minbert {
 
 // Returns the floating-point operations that it did.
 MINBERT_EXPORT int64_t minbert_spin_dot_products(int64_t tasks) {
-  constexpr int kSums = 20, kRepeats = 1000;  // Enough sums to hide the instruction's latency.
+  // Enough sums to hide the instruction's latency.
+  constexpr int kSums = kWidth * 3 / 2, kRepeats = 1000;
   parallel_for(tasks, 4, [](int64_t) {
-    Vec sums[kSums];
-#pragma GCC unroll 20
+    Vec sums[kSums], words = splat(0.3f);
+#pragma GCC unroll 24
     for (int i = 0; i < kSums; ++i) sums[i] = splat(i);
-    const auto pairs = (__m512bh)splat(0.3f);
     for (int repeat = 0; repeat < kRepeats; ++repeat) {
-#pragma GCC unroll 20
-      for (Vec& sum : sums) sum = _mm512_dpbf16_ps(sum, pairs, pairs);
+      asm volatile("" : "+v"(words));  // Or the compiler multiplies once.
+#pragma GCC unroll 24
+      for (Vec& sum : sums) sum = add_product(sum, words, words);
     }
-#pragma GCC unroll 20
+#pragma GCC unroll 24
     for (Vec sum : sums) asm volatile("" : : "v"(sum));
   });
-  return tasks * kSums * kRepeats * kWidth * 4;
+  return tasks * kSums * kRepeats * kWidth * kPerWord * 2;
 }
 
 }  // namespace minbert

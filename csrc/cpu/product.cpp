@@ -1,46 +1,49 @@
-// A linear layer's three matrix products, on AVX-512's bf16 dot-product instruction.
+// A linear layer's three matrix products.
 //
-// Every call packs both operands afresh, and rounds fp32 ones as it does. That stands in for
-// autocast's casts, and leaves no copy of a weight to go stale.
+// Every call packs both operands afresh, and rounds them as it does. That stands in for autocast's
+// casts, and leaves no copy of a weight to go stale.
 #include "cpu/operand.h"
 #include "cpu/runtime.h"
 
 namespace minbert {
 namespace {
 
-constexpr int kTileRows = 8, kTileStrips = 2;
-constexpr int64_t kPairsPerPrefetch = 4;
+// The sums take three quarters of the registers.
+constexpr int kTileRows = kWidth / 2, kTileStrips = 3, kTileColumns = kTileStrips * kWidth;
+constexpr int64_t kWordsPerPrefetch = 4;
+constexpr int64_t kLeftLookahead = 32;  // In words: the left operand comes from the shared cache.
 // A slab of the right operand, and the next one's source, fit in a core's L2 cache.
-constexpr int64_t kSlabLines = 96, kSlabDepth = 1024;
+constexpr int64_t kSlabLines = 96, kSlabDepth = kPerWord == 2 ? 1024 : 384;
 constexpr int64_t kMaxTaskRows = 1024;
 
 using Sums = Vec[kTileRows][kTileStrips];
 
-// One vector more than a strip needs, or its neighbours would compete for the same cache sets.
-int64_t strip_stride(int64_t depth) { return ceil_div(depth, kSquare) * kWidth + 1; }
+// One cache line more than a strip needs, or its neighbours would compete for the same cache sets.
+int64_t strip_stride(int64_t depth) { return ceil_div(depth, kSquare) * kWidth + 64 / sizeof(Vec); }
 
-// Memory to fetch, a cache line at a time, while the arithmetic runs.
-struct Prefetches {
-  const char *const *next, *const *end;
-
-  MINBERT_INLINE void issue_one() {
-    if (next != end) _mm_prefetch(*next++, _MM_HINT_T1);
-  }
-};
-
-MINBERT_INLINE void add_products(Sums& sums, const float* left, Tile right, int64_t pairs,
-                                 Prefetches& prefetches) {
-  for (int64_t p = 0; p < pairs; ++p) {
-    if (p % kPairsPerPrefetch == 0) prefetches.issue_one();
+// Not inlined: with AVX2 it needs every register.
+__attribute__((noinline)) void multiply_tile(Sums& totals, bool is_first, const float* left,
+                                             Tile right, int64_t words, Prefetches& upcoming) {
+  Prefetches prefetches = upcoming;
+  Sums sums{};  // Each slab starts from zero, which rounds less than one long sum.
+  for (int64_t w = 0; w < words; ++w) {
+    if (w % kWordsPerPrefetch == 0) prefetches.issue_one();
+    __builtin_prefetch(left + (w + kLeftLookahead) * kWidth);
 #pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) {
-      const auto pair = (__m512bh)_mm512_set1_ps(left[p * kWidth + r]);
-#pragma GCC unroll 2
-      for (int s = 0; s < kTileStrips; ++s) {
-        sums[r][s] = _mm512_dpbf16_ps(sums[r][s], pair, (__m512bh)right[s][p]);
-      }
+      const Vec word = splat(left[w * kWidth + r]);
+#pragma GCC unroll 3
+      for (int s = 0; s < kTileStrips; ++s) sums[r][s] = add_product(sums[r][s], word, right[s][w]);
     }
   }
+#pragma GCC unroll 8
+  for (int r = 0; r < kTileRows; ++r) {
+#pragma GCC unroll 3
+    for (int s = 0; s < kTileStrips; ++s) {
+      totals[r][s] = is_first ? sums[r][s] : totals[r][s] + sums[r][s];
+    }
+  }
+  upcoming = prefetches;
 }
 
 struct Output {
@@ -52,54 +55,41 @@ struct Output {
     const int size = array.dtype == Dtype::kFloat32 ? 4 : 2;
     for (int r = 0; r < kTileRows; ++r) {
       const char* first = static_cast<char*>(array.data) + ((row + r) * columns + column) * size;
-      for (int byte = 0; byte < kSquare * size; byte += 64) __builtin_prefetch(first + byte, 1);
+      for (int byte = 0; byte < kTileColumns * size; byte += 64)
+        __builtin_prefetch(first + byte, 1);
     }
   }
 
   MINBERT_INLINE void store(const Sums& sums, int64_t row, int64_t column) const {
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (int s = 0; s < kTileStrips; ++s, column += kWidth) {
-      const __mmask16 used = (1 << std::clamp<int64_t>(columns - column, 0, kWidth)) - 1;
-      const Vec offset = bias ? _mm512_maskz_loadu_ps(used, bias + column) : Vec{};
+      const auto store_strip = [&](Lanes lanes) MINBERT_LAMBDA {
+        const Vec offset = bias ? load_some(lanes, bias) : Vec{};
 #pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) {
-        if (row + r < rows) store((row + r) * columns + column, used, sums[r][s] + offset);
+        for (int r = 0; r < kTileRows; ++r) {
+          if (row + r < rows) store_some(lanes + (row + r) * columns, array, sums[r][s] + offset);
+        }
+      };
+      if (column + kWidth <= columns) {
+        store_strip({column});
+      } else if (column < columns) {
+        store_strip({column, int(columns - column) % kWidth});
       }
     }
-  }
-
-  MINBERT_INLINE void store(int64_t index, __mmask16 used, Vec value) const {
-    if (array.dtype == Dtype::kFloat32) {
-      return _mm512_mask_storeu_ps(static_cast<float*>(array.data) + index, used, value);
-    }
-    _mm256_mask_storeu_epi16(static_cast<uint16_t*>(array.data) + index, used,
-                             (__m256i)_mm512_cvtneps_pbh(value));
   }
 };
 
-// Adds one slab's terms to a block of the output. Between slabs the sums wait in `partial`.
+// Adds one slab's terms to a block of the output. Between slabs the sums wait in `totals`.
 void multiply_slab(Tile left, Tile slab, Range rows, Range columns, Range depth, bool is_last,
-                   Vec* partial, Output out, Prefetches prefetches) {
+                   Sums* totals, Output out, Prefetches prefetches) {
   for (int64_t row = rows.begin; row < rows.end; row += kTileRows) {
-    const auto* lines = reinterpret_cast<float*>(left[row / kWidth] + depth.begin / 2);
-    for (int64_t column = 0; column < columns.size(); column += kSquare) {
-      Sums sums;
-#pragma GCC unroll 16
-      for (int i = 0; i < kTileRows * kTileStrips; ++i) {
-        sums[i / kTileStrips][i % kTileStrips] = depth.begin ? partial[i] : Vec{};
-      }
+    const auto* lines = reinterpret_cast<float*>(left[row / kWidth] + depth.begin / kPerWord);
+    for (int64_t column = 0; column < columns.size(); column += kTileColumns) {
       if (is_last) out.prefetch(row, columns.begin + column);
-      add_products(sums, lines + row % kWidth, slab.from_row(column / kWidth), depth.pieces(2),
-                   prefetches);
-      if (is_last) {
-        out.store(sums, row, columns.begin + column);
-      } else {
-#pragma GCC unroll 16
-        for (int i = 0; i < kTileRows * kTileStrips; ++i) {
-          partial[i] = sums[i / kTileStrips][i % kTileStrips];
-        }
-      }
-      partial += kTileRows * kTileStrips;
+      multiply_tile(*totals, depth.begin == 0, lines + row % kWidth, slab.from_row(column / kWidth),
+                    depth.pieces(kPerWord), prefetches);
+      if (is_last) out.store(*totals, row, columns.begin + column);
+      if (depth.begin || !is_last) ++totals;  // With one slab, one tile's room serves them all.
     }
   }
 }
@@ -109,8 +99,10 @@ int64_t piece_size(Range range, int64_t count) { return range.pieces(count * kSq
 
 }  // namespace
 
+MINBERT_EXPORT int32_t minbert_is_amd() { return __builtin_cpu_is("amd"); }
+
 MINBERT_EXPORT int64_t minbert_product_workspace_bytes(Operand left) {
-  return 2 * left.lines().pieces(kSquare) * strip_stride(left.depth().size()) * sizeof(Vec);
+  return kPerWord * left.lines().pieces(kSquare) * strip_stride(left.depth().size()) * sizeof(Vec);
 }
 
 // out[i, j] = left's line i . right's line j + bias[j]. Neither operand is empty. One thread sums
@@ -123,7 +115,7 @@ MINBERT_EXPORT void minbert_product(Operand left, Operand right, const float* bi
   parallel_for(ceil_div(left.rows, kSquare), 1, [&](int64_t task) {
     const Range part = Range{0, left.rows}.piece(task, kSquare);
     if (left.transposed)
-      return left.pack({packed.data + part.begin / 2, packed.stride}, rows, part);
+      return left.pack({packed.data + part.begin / kPerWord, packed.stride}, rows, part);
     left.pack(packed.from_row(part.begin / kWidth), part, depth);
   });
 
@@ -138,21 +130,20 @@ MINBERT_EXPORT void minbert_product(Operand left, Operand right, const float* bi
   parallel_for_with_next(tasks, [&](int64_t task, int64_t next) {
     const Tile slab{scratch((stride + task_rows) * kSlabLines / kWidth), stride};
     const Range lines = columns.piece(task % across, kSlabLines);
-    thread_local std::vector<const char*> sources;
     for (int64_t s = 0; s < slabs; ++s) {
       const bool is_last = s + 1 == slabs;
       right.pack(slab, lines, depth.piece(s, slab_depth));
       // Weights come from main memory: at 200 tokens, waiting for them would take a third of the
       // time.
-      sources.clear();
+      Prefetches upcoming{};
       if (!is_last || next < tasks) {
-        right.list_sources(sources, columns.piece((is_last ? next : task) % across, kSlabLines),
-                           depth.piece((s + 1) % slabs, slab_depth));
+        upcoming = right.sources(columns.piece((is_last ? next : task) % across, kSlabLines),
+                                 depth.piece((s + 1) % slabs, slab_depth));
       }
       multiply_slab(packed, slab, rows.piece(task / across, task_rows), lines,
-                    depth.piece(s, slab_depth), is_last, slab[kSlabLines / kWidth],
-                    {out, bias, rows.size(), columns.size()},
-                    {sources.data(), sources.data() + sources.size()});
+                    depth.piece(s, slab_depth), is_last,
+                    reinterpret_cast<Sums*>(slab[kSlabLines / kWidth]),
+                    {out, bias, rows.size(), columns.size()}, upcoming);
     }
   });
 }

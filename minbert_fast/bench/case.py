@@ -44,7 +44,7 @@ class Setup:
     @property
     def has_own_products(self) -> bool:
         is_cpu = backend.choose(self.device, self.dtype).name == backend.CPU
-        return is_cpu and self.dtype == torch.bfloat16 and has_own_products()
+        return is_cpu and has_own_products(self.dtype)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

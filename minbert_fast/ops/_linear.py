@@ -9,58 +9,79 @@ from torch import Tensor
 
 from minbert_fast.ops import backend, memory, native
 from minbert_fast.ops.cpu.product import multiply, operand
+from minbert_fast.ops.registration import op
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Tensor:
     """Up to three layers that read the same x: [tokens, width], with their outputs side by side."""
     # Joined anew each time: ZeRO's writes leave no trace on a tensor, so a copy would go stale.
     bias = torch.cat(list(biases)) if biases else None
-    if not _is_ours(x, weights):
+    precision = _our_precision(x, weights)
+    if precision is None:
         return F.linear(x, weights[0] if len(weights) == 1 else torch.cat(list(weights)), bias)
-    parts = [weight.contiguous() for weight in weights]
-    return _forward(x.contiguous(), parts, None if bias is None else bias.float())
+    parts = [weight.contiguous() for weight in weights] + [None] * (3 - len(weights))
+    return _forward(x.contiguous(), precision, None if bias is None else bias.float(), *parts)
 
 
 @torch.compiler.assume_constant_result
-def has_own_products() -> bool:
-    """Ours use AVX-512's bf16 dot product. Where there is AMX, torch's have a faster unit."""
-    return (
-        torch.cpu._is_avx512_bf16_supported()
-        and not torch.cpu._is_amx_tile_supported()
-        and hasattr(native.cpu_library(), "minbert_product")
-    )
-
-
-def _is_ours(x: Tensor, weights: Sequence[Tensor]) -> bool:
-    if not x.is_cpu or x.numel() == 0:
+def has_own_products(precision: torch.dtype) -> bool:
+    """Whether ours run here, and beat torch's."""
+    library, has_bf16 = native.cpu_library(), torch.cpu._is_avx512_bf16_supported()
+    # With AMX, torch's have a faster unit.
+    if not hasattr(library, "minbert_product") or torch.cpu._is_amx_tile_supported():
         return False
-    first = weights[0]
-    if torch.is_autocast_enabled("cpu"):
-        in_bf16 = torch.get_autocast_dtype("cpu") == torch.bfloat16
-    else:
-        in_bf16 = x.dtype == first.dtype == torch.bfloat16
-    # Shapes that do not fit go to torch, which names the fault.
-    shape = (len(first), x.shape[1])
-    fits = len(first) > 0 and all((w.shape, w.dtype) == (shape, first.dtype) for w in weights)
-    return in_bf16 and fits and backend.name_for(x, *weights) == backend.CPU and has_own_products()
+    if native.active_isa() == "avx512":
+        return precision == torch.bfloat16 and has_bf16
+    if precision == torch.bfloat16:
+        return not has_bf16
+    # In fp32 torch calls MKL, which is tuned for Intel's processors.
+    return bool(library.minbert_is_amd())
 
 
-def _allocate(x: Tensor, weights: list[Tensor], *_: Any) -> Tensor:
-    return memory.empty(x, (x.shape[0], len(weights) * len(weights[0])), torch.bfloat16)
+def _our_precision(x: Tensor, weights: Sequence[Tensor]) -> torch.dtype | None:
+    if not x.is_cpu or x.numel() == 0:
+        return None
+    first, is_cast = weights[0], torch.is_autocast_enabled("cpu")
+    precision = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+    # Shapes and types that do not fit go to torch, which names the fault.
+    expected = (first.shape[0], x.shape[1]), first.dtype if is_cast else precision
+    fits = first.shape[0] > 0 and all((w.shape, w.dtype) == expected for w in weights)
+    if not fits or precision not in (torch.float32, torch.bfloat16):
+        return None
+    is_ours = backend.name_for(x, *weights) == backend.CPU and has_own_products(precision)
+    return precision if is_ours else None
 
 
-@torch.library.custom_op("minbert::linear", mutates_args=())
-def _forward(x: Tensor, weights: list[Tensor], bias: Tensor | None) -> Tensor:
-    return multiply(operand([x]), operand(weights), _allocate(x, weights), bias)
+def _given(*parts: Tensor | None) -> list[Tensor]:
+    return [part for part in parts if part is not None]
+
+
+def _allocate(x: Tensor, precision: torch.dtype, weights: list[Tensor]) -> Tensor:
+    return memory.empty(x, (x.shape[0], len(weights) * weights[0].shape[0]), precision)
+
+
+# Not a list of weights: autograd would not look inside it.
+@op("linear", lambda x, precision, _, *parts: _allocate(x, precision, _given(*parts)))
+def _forward(
+    x: Tensor,
+    precision: torch.dtype,
+    bias: Tensor | None,
+    first: Tensor,
+    second: Tensor | None,
+    third: Tensor | None,
+) -> Tensor:
+    weights = _given(first, second, third)
+    left, right = operand([x], precision), operand(weights, precision)
+    return multiply(left, right, _allocate(x, precision, weights), bias)
 
 
 def _allocate_input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     return memory.empty(grad, (grad.shape[0], weights[0].shape[1]), dtype)
 
 
-@torch.library.custom_op("minbert::linear_input_backward", mutates_args=())
+@op("linear_input_backward", _allocate_input_gradient)
 def _input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    left, right = operand([grad]), operand(weights, transposed=True)
+    left, right = operand([grad], grad.dtype), operand(weights, grad.dtype, transposed=True)
     return multiply(left, right, _allocate_input_gradient(grad, weights, dtype))
 
 
@@ -68,33 +89,34 @@ def _allocate_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Te
     return memory.empty(x, (grad.shape[1], x.shape[1]), dtype)
 
 
-@torch.library.custom_op("minbert::linear_weight_backward", mutates_args=())
+@op("linear_weight_backward", _allocate_weight_gradient)
 def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    left, right = operand([grad], transposed=True), operand([x], transposed=True)
+    left, right = (operand([each], grad.dtype, transposed=True) for each in (grad, x))
     return multiply(left, right, _allocate_weight_gradient(grad, x, dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, bias = inputs
+    x, _, _, *parts = inputs
+    weights = _given(*parts)
     # Only the weights' gradient reads x.
     ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, *weights)
-    ctx.x_dtype, ctx.x_learns = x.dtype, x.requires_grad
-    ctx.bias_learns = bias is not None and bias.requires_grad
+    ctx.x_dtype = x.dtype
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (x, *weights), grad = ctx.saved_tensors, grad.contiguous()
-    grad_weights: Sequence[Tensor | None] = [None] * len(weights)
+    x_learns, _, bias_learns = ctx.needs_input_grad[:3]
+    grad_weights: Sequence[Tensor] = ()
     if x is not None:
-        grad_weights = _weight_gradient(grad, x, weights[0].dtype).chunk(len(weights))
+        joined = _weight_gradient(grad, x, weights[0].dtype)
+        grad_weights = joined.chunk(len(weights)) if len(weights) > 1 else [joined]
     return (
-        _input_gradient(grad, weights, ctx.x_dtype) if ctx.x_learns else None,
-        list(grad_weights),
-        grad.sum(0).float() if ctx.bias_learns else None,
+        _input_gradient(grad, weights, ctx.x_dtype) if x_learns else None,
+        None,
+        grad.sum(0).float() if bias_learns else None,
+        *grad_weights,
+        *[None] * (3 - len(grad_weights)),
     )
 
 
-_forward.register_fake(_allocate)
-_forward.register_autograd(_differentiate, setup_context=_save)
-_input_gradient.register_fake(_allocate_input_gradient)
-_weight_gradient.register_fake(_allocate_weight_gradient)
+_forward.set_gradient(_save, _differentiate)

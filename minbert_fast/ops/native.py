@@ -14,7 +14,7 @@ import minbert_fast
 from minbert_fast.errors import InputError
 
 _VECTOR_BITS = {"avx512": 512, "avx2": 256, "portable": 0}
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Unavailable(RuntimeError):
@@ -34,7 +34,13 @@ Lookup = _struct("Lookup", table=Array, ids=c_void_p)
 Embeddings = _struct("Embeddings", word=Lookup, type=Lookup, position=Lookup)
 Sequences = _struct("Sequences", offsets=c_void_p, count=c_int64, heads=c_int64, head_size=c_int64)
 Operand = _struct(
-    "Operand", parts=Array * 3, part_rows=c_int64, rows=c_int64, columns=c_int64, transposed=c_int32
+    "Operand",
+    parts=Array * 3,
+    part_rows=c_int64,
+    rows=c_int64,
+    columns=c_int64,
+    transposed=c_int32,
+    precision=c_int32,
 )
 AdamWTensor = _struct(
     "AdamWTensor",
@@ -70,7 +76,7 @@ def pointer(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> c_void
 def array(tensor: Tensor | None) -> Any:
     if tensor is None:
         return Array()
-    return Array(pointer(tensor, tensor.dtype), _DTYPE_CODES[tensor.dtype])
+    return Array(pointer(tensor, tensor.dtype), DTYPE_CODES[tensor.dtype])
 
 
 def runnable_isas() -> list[str]:

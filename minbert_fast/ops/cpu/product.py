@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 
 from minbert_fast.ops import memory
-from minbert_fast.ops.native import Operand, array, cpu_library, pointer
+from minbert_fast.ops.native import DTYPE_CODES, Operand, array, cpu_library, pointer
 
 
-def operand(parts: Sequence[Tensor], transposed: bool = False) -> Any:
-    """Up to three matrices of one shape and dtype, stacked. None is empty."""
+def operand(parts: Sequence[Tensor], precision: torch.dtype, transposed: bool = False) -> Any:
+    """Up to three matrices of one shape and dtype, stacked and rounded. None is empty."""
     rows, columns = parts[0].shape
-    return Operand(tuple(map(array, parts)), rows, rows * len(parts), columns, transposed)
+    arrays = tuple(map(array, parts))
+    return Operand(arrays, rows, rows * len(parts), columns, transposed, DTYPE_CODES[precision])
 
 
 def multiply(left: Any, right: Any, out: Tensor, bias: Tensor | None = None) -> Tensor:
-    """out = left right^T + bias, with both operands rounded to bf16, and sums in fp32."""
+    """out = left right^T + bias, with sums in fp32."""
     library = cpu_library()
     library.minbert_product_workspace_bytes.restype = c_int64
     workspace = memory.empty(out, [library.minbert_product_workspace_bytes(left)], torch.uint8)
