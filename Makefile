@@ -5,7 +5,7 @@ NATIVE_SOURCES := $(wildcard csrc/*/*)
 
 export PATH := $(VENV)/bin:$(PATH)
 
-.PHONY: install train test lint
+.PHONY: install train test lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -14,6 +14,14 @@ train: install
 
 test: install
 	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest benchmarks --size tiny --quiet --benchmark-quiet --output "$$(mktemp -d)"
+
+bench: install
+	$(VENV)/bin/pytest benchmarks
+
+# Without a .venv it takes the Python that it finds, so that it needs no network.
+gpu-check: $(if $(wildcard $(INSTALLED)),install)
+	PYTHON=$(if $(wildcard $(INSTALLED)),$(VENV)/bin/python,$(PYTHON)) benchmarks/gpu_check.sh
 
 lint: install
 	$(VENV)/bin/ruff check .
@@ -22,6 +30,7 @@ lint: install
 	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 $(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
+	rm -rf minbert_fast/lib  # gpu-check's libraries would hide the new ones.
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --editable ".[dev]"
 	touch $@

@@ -36,4 +36,5 @@ def results(pytestconfig: pytest.Config) -> Results:
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if (results := config.stash[_RESULTS]).duels:
         results.save()
+        results.draw()
         terminalreporter.write_line(f"{results.tables()}\nWrote {results.folder}")

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -10,6 +11,16 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine may lack the trainer's packages, and can still test everything else."""
+    report = yield
+    pattern = r"ModuleNotFoundError: .*\b(deepspeed|duckdb|hjson|pydantic|tensorboard)\b"
+    if report.failed and (absent := re.search(pattern, str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {absent[1]}")
+    return report
 
 
 def pytest_runtest_setup(item):

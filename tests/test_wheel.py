@@ -9,7 +9,7 @@ import sysconfig
 from tests.models import ROOT
 
 
-def test_a_wheel_without_cuda_trains(tiny_bert, tmp_path):
+def test_a_wheel_without_cuda_trains_and_benchmarks(tiny_bert, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     # CMake takes this variable for the result of its search for nvcc.
     no_nvcc = "--config-settings=cmake.define.CMAKE_CUDA_COMPILER=NOTFOUND"
@@ -19,8 +19,13 @@ def test_a_wheel_without_cuda_trains(tiny_bert, tmp_path):
 
     # -S passes over the editable install's import hook, which would find the checkout.
     paths = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    command = [sys.executable, "-S", site / "bin/minbert-fast", "train", "--model", tiny_bert]
+    command = [sys.executable, "-S", site / "bin/minbert-fast"]
     environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output(command, cwd=tmp_path, env=environment)
-    assert json.loads(printed)["train"]["backend"] == "cpu"
+
+    def printed(*arguments):
+        return subprocess.check_output([*command, *arguments], cwd=tmp_path, env=environment)
+
+    assert json.loads(printed("train", "--model", tiny_bert))["train"]["backend"] == "cpu"
     assert len(list(tmp_path.glob("runs/*/report.html"))) == 1
+    assert b"kernels: cpu" in printed("bench", "--size=tiny", "--only=GELU")
+    assert len(list(tmp_path.glob("runs/*/bench.png"))) == 1

@@ -50,8 +50,8 @@ def _arithmetic(setup: Setup) -> tuple[float, Work]:
 
 
 def _bandwidth(traffic: float, setup: Setup) -> list[tuple[float, Work]]:
-    """As much traffic as the case has, so the same caches serve it. The faster pattern counts."""
+    """As much traffic as the case has, so the same caches serve it. The fastest pattern counts."""
     quarters = torch.zeros(4, int(min(traffic, _LARGEST_TRAFFIC)) // 16 + 1, device=setup.device)
     a, b, c, _ = quarters
     copy, update = partial(quarters[:2].copy_, quarters[2:]), partial(a.addcmul_, b, c)
-    return [(quarters.nbytes, copy), (quarters.nbytes, update)]
+    return [(quarters.nbytes, work) for work in (copy, update, quarters[:2].neg_)]

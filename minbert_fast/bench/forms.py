@@ -158,14 +158,14 @@ def product(setup: Setup, lengths: list[int], rate: float) -> Kernel:
     """The feed-forward block's first."""
     config = setup.model_config()
     tokens, inner, outer = sum(lengths), config.hidden_size, config.intermediate_size
+    peers = {"torch eager": Form(setup.autocast()(F.linear))}
+    if setup.dtype != torch.float32:
+        peers["torch, weights cast beforehand"] = Form(F.linear, prepare=Tensor.bfloat16)
     return Kernel(
         [((tokens, inner), setup.dtype), ((outer, inner), torch.float32)],
         tokens * outer * setup.dtype.itemsize,
         Form(setup.autocast()(lambda x, weight: linear(x, [weight]))),
-        {
-            "torch eager": Form(setup.autocast()(F.linear)),
-            "torch, weights cast beforehand": Form(F.linear, prepare=lambda x: x.to(setup.dtype)),
-        },
+        peers,
         flops=2 * tokens * inner * outer,
     )
 

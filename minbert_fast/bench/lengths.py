@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 # Of each training set, in bert-base-uncased's tokens. A Quora example is both of its questions.
-_PERCENTS = (0, 1, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 99.9, 99.99)
+_PERCENTS = (0, 1, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 99.5, 99.8, 99.95)
 _PERCENTILES = {
-    "SST": (4, 5, 9, 11, 15, 18, 21, 24, 27, 30, 35, 41, 46, 52, 55, 63, 80),
-    "Quora": (6, 14, 17, 19, 21, 23, 25, 27, 30, 33, 38, 45, 52, 61, 69, 101, 200),
-    "CFIMDB": (21, 58, 84, 113, 151, 169, 186, 205, 231, 261, 305, 361, 399, 445, 467, 505, 512),
+    "SST": (4, 5, 9, 11, 15, 18, 21, 24, 27, 30, 35, 41, 46, 52, 55, 58, 61, 66),
+    "Quora": (6, 14, 17, 19, 21, 23, 25, 27, 30, 33, 38, 45, 52, 61, 69, 77, 90, 112),
+    "CFIMDB": (
+        *(21, 58, 84, 113, 151, 169, 186, 205, 231),
+        *(261, 305, 361, 399, 445, 467, 484, 503, 508),
+    ),
 }
 _BATCHES_SORTED_TOGETHER = 50  # As in transformers' LengthGroupedSampler.
 _CANDIDATES = 2000

@@ -59,6 +59,8 @@ class Results:
             (self.folder / "bench.json").write_text(json.dumps(content, indent=1))
         except OSError as error:
             raise InputError(f"cannot write to {self.folder}: {error.strerror}") from None
+
+    def draw(self) -> None:
         if self.duels:
             plot.draw(self.duels, self._machine()).savefig(self.folder / "bench.png")
 

@@ -18,8 +18,8 @@ from minbert_fast.training.allocator import keep_freed_memory
 
 # Each workload, and the batches in one turn.
 _GROUPED = Workload("SST", 32, grouped=True)
-_TRAINING = {SST: 3, Workload("SST", 8): 6, _GROUPED: 3, CFIMDB: 1}
-_INFERENCE = {SST: 3, _GROUPED: 3, CFIMDB: 1}
+_TRAINING = {SST: 2, Workload("SST", 8): 4, _GROUPED: 3, CFIMDB: 1}
+_INFERENCE = {SST: 2, _GROUPED: 3, CFIMDB: 1}
 _CLASSES, _LR, _MAX_NORM = 5, 1e-5, 1.0
 
 

@@ -46,11 +46,13 @@ def run(size: str, only: str, output: Path | None) -> str:
                 except MissingPeer as reason:
                     results.missing[peer] = str(reason)
                 done += 1
+                results.save()
     except KeyboardInterrupt:
         pass
     finally:
         if done < len(duels):
             results.missing[f"the last {len(duels) - done} comparisons"] = "the run was stopped"
         results.save()
+        results.draw()
         print(f"Wrote {results.folder}", file=sys.stderr)
     return results.tables()

@@ -19,7 +19,7 @@ SUBJECT = "the training command"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    lengths = SST.batches(3)
+    lengths = SST.batches(2)
     peers = {"our plain loop": partial(steps.drop_in, setup, lengths, True)}
     yield Case(SUBJECT, SST, partial(_command, setup, lengths), peers, tokens=int(lengths.sum()))
 

@@ -80,6 +80,19 @@ def test_bert_base(device):
         padding=True,
         return_tensors="pt",
     ).to(device)
+    assert_agree_at_full_size(ours, stock, inputs)
+
+
+@pytest.mark.gpu
+def test_random_weights_of_bert_bases_shape():
+    ours = BertModel(transformers.BertConfig()).eval().cuda()
+    stock = transformers.BertModel(transformers.BertConfig()).eval().cuda()
+    stock.load_state_dict(ours.state_dict())
+    inputs = batch(torch.arange(512) < torch.tensor([[512], [1], [25], [130]]), "cuda")
+    assert_agree_at_full_size(ours, stock, inputs)
+
+
+def assert_agree_at_full_size(ours, stock, inputs):
     (outputs, grads), (stock_outputs, stock_grads) = results(ours, inputs), results(stock, inputs)
     torch.testing.assert_close(outputs, stock_outputs, **TOLERANCE)
     for name, expected in stock_grads.items():

@@ -1,10 +1,10 @@
 import pytest
 
-from tests.training.jobs import Run
-
 
 @pytest.fixture
 def run(tiny_bert, tmp_path):
+    from tests.training.jobs import Run  # This file must load without the trainer's packages.
+
     return Run(tiny_bert, tmp_path / "run")
 
 

@@ -123,6 +123,18 @@ def test_bf16_follows_fp32_and_exports_its_master_weights(run, two_ranks, stage)
     assert_same_updates(ours.weights, plain.weights, plain.start, tolerance=0.1)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_on_a_gpu_follow_fp32(run, precision):
+    pytest.importorskip("deepspeed")
+    # A loss scale that starts low, so that no step is skipped.
+    options = {"enabled": True} | ({"initial_scale_power": 8} if precision == "fp16" else {})
+    ours = run.but(EXACT | {precision: options}, precision).train()
+    plain = train_plainly(run.but(EXACT))
+    assert ours.metrics["train"]["precision"] == precision
+    assert_same_updates(ours.weights, plain.weights, plain.start, tolerance=0.1)
+
+
 def test_the_ranking_loss_takes_negatives_from_all_ranks(two_ranks):
     folder = two_ranks("any").output.parent
     parts = [torch.load(folder / f"ranking-{rank}.pt") for rank in range(2)]

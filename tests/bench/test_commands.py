@@ -1,0 +1,118 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from minbert_fast.bench import duel, kernels, suite
+from minbert_fast.bench.case import Setup
+from minbert_fast.cli import app
+from minbert_fast.ops.cpu import gelu
+from tests.models import ROOT
+
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a CPU's run")
+
+
+@pytest.fixture(autouse=True)
+def untouched_allocator(monkeypatch):
+    monkeypatch.setattr(duel, "keep_freed_memory", lambda: None)
+
+
+def bench(folder, only):
+    return CliRunner().invoke(app, ["bench", "--size=tiny", f"--only={only}", f"--output={folder}"])
+
+
+def saved(folder):
+    return json.loads((folder / "bench.json").read_text())
+
+
+@needs_no_gpu
+def test_bench_prints_saves_draws_and_lists_missing_peers(tmp_path):
+    done, content = bench(tmp_path, "Attention, forward:"), saved(tmp_path)
+    assert done.exit_code == 0
+    assert [each["peer"] for each in content["comparisons"]][:2] == ["torch eager", "SDPA"]
+    assert content["versions"]["torch"] == torch.__version__.partition("+")[0]
+    assert content["hardware"]["threads"] == torch.get_num_threads()
+    assert content["missing"]["flash-attn"] == "needs a GPU"
+    assert "Missing: flash-attn: needs a GPU" in done.stdout and "| SDPA " in done.stdout
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_compiled_peers_compile_time_stands_apart(monkeypatch):
+    monkeypatch.setattr(Setup, "require_time_to_compile", lambda _: None)
+    setup = Setup.on_this_machine("tiny")
+    case = next(each for each in kernels.cases(setup) if each.subject == "bias + GELU, forward")
+    compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    theirs = duel.run_duel(case, "torch.compile", setup).theirs
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiled + 1
+    assert theirs.warm_up_seconds > 0
+
+
+def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
+    def stopped_after_one(case, peer, setup):
+        if saved(tmp_path)["comparisons"]:
+            raise KeyboardInterrupt
+        return duel.run_duel(case, peer, setup)
+
+    monkeypatch.setattr(suite, "run_duel", stopped_after_one)
+    assert "the last 3 comparisons: the run was stopped" in bench(tmp_path, "GELU").stdout
+    assert len(saved(tmp_path)["comparisons"]) == 1
+
+
+def test_an_unknown_case_is_an_error_that_lists_the_cases(tmp_path):
+    done = bench(tmp_path, "softmax")
+    assert done.exit_code == 1 and '"softmax"' in done.stderr and "bias + GELU" in done.stderr
+
+
+def test_earlier_results_are_kept(tmp_path):
+    (tmp_path / "bench.json").write_text("[1]")
+    assert "already holds a bench.json" in bench(tmp_path, "GELU").stderr
+    assert saved(tmp_path) == [1]
+
+
+def test_an_output_that_is_a_file_is_an_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert "cannot write to" in bench(tmp_path / "file", "GELU").stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_check_passes(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    done = CliRunner().invoke(app, ["check"])
+    assert done.exit_code == 0, done.stdout
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {"ok"}
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("factor", [1.001, torch.nan])
+def test_check_names_a_wrong_kernel(factor, monkeypatch):
+    real = gelu.backward
+    monkeypatch.setattr(gelu, "backward", lambda grad, *rest: real(grad * factor, *rest))
+    done = CliRunner().invoke(app, ["check"])
+    failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
+    assert done.exit_code == 1 and failed and all("GELU" in line for line in failed)
+
+
+@needs_no_gpu
+def test_gpu_check_refuses_to_pass_without_a_gpu():
+    environment = os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(ROOT / "benchmarks/gpu_check.sh", env=environment, capture_output=True)
+    assert done.returncode == 1 and b"sees no GPU" in done.stderr
+
+
+def test_gpu_checks_commands_need_none_of_the_trainers_packages(tmp_path):
+    hide = "import sys; sys.modules.update(deepspeed=None, duckdb=None, hjson=None, pydantic=None)"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+
+    def printed(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        command = [sys.executable, "-m", *arguments]
+        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+    collected = printed("pytest", "-q", "-m", "gpu", "--collect-only")
+    assert "test_replays_match_the_eager_encoder" in collected and ": needs " in collected
+    table = printed("minbert_fast", "bench", "--size=tiny", "--only=AdamW", f"--output={tmp_path}")
+    assert "the training command: not installed: deepspeed, duckdb, hjson, pydantic" in table
