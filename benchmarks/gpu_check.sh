@@ -26,6 +26,6 @@ fi
 
 status=0
 run_until 360 "$python" -m pytest -q -m gpu || status=$?
-run_until 575 "$python" -m minbert_fast bench --output "$output" || status=$?
+run_until 575 "$python" -m minbert_fast.bench quick "" "$output" || status=$?
 if [ $status = 124 ]; then echo "gpu-check: out of time, so not everything ran" >&2; fi
 exit $status

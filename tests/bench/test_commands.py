@@ -114,5 +114,5 @@ def test_gpu_checks_commands_need_none_of_the_trainers_packages(tmp_path):
 
     collected = printed("pytest", "-q", "-m", "gpu", "--collect-only")
     assert "test_replays_match_the_eager_encoder" in collected and ": needs " in collected
-    table = printed("minbert_fast", "bench", "--size=tiny", "--only=AdamW", f"--output={tmp_path}")
+    table = printed("minbert_fast.bench", "tiny", "AdamW", tmp_path)
     assert "the training command: not installed: deepspeed, duckdb, hjson, pydantic" in table
