@@ -39,6 +39,7 @@ def has_own_products(precision: torch.dtype) -> bool:
 
 
 def _our_precision(x: Tensor, weights: Sequence[Tensor]) -> torch.dtype | None:
+    """None where `F.linear` is to run."""
     if not x.is_cpu or x.numel() == 0:
         return None
     first, is_cast = weights[0], torch.is_autocast_enabled("cpu")
@@ -48,8 +49,31 @@ def _our_precision(x: Tensor, weights: Sequence[Tensor]) -> torch.dtype | None:
     fits = first.shape[0] > 0 and all((w.shape, w.dtype) == expected for w in weights)
     if not fits or precision not in (torch.float32, torch.bfloat16):
         return None
-    is_ours = backend.name_for(x, *weights) == backend.CPU and has_own_products(precision)
-    return precision if is_ours else None
+    if backend.name_for(x, *weights) != backend.CPU:
+        return None
+    is_plain = precision == x.dtype == first.dtype == torch.float32
+    return precision if is_plain or has_own_products(precision) else None
+
+
+def _product(
+    left: Tensor,
+    right: Sequence[Tensor],
+    precision: torch.dtype,
+    out: Tensor,
+    bias: Tensor | None = None,
+    transposed: tuple[bool, bool] = (False, False),
+) -> Tensor:
+    """out = left right^T + bias, where `right`'s parts are stacked."""
+    if has_own_products(precision):
+        first = operand([left], precision, transposed[0])
+        return multiply(first, operand(right, precision, transposed[1]), out, bias)
+    # torch's own, but into kept memory: `F.linear` would fault each output in afresh.
+    joined = right[0]
+    if len(right) > 1:
+        shape = len(right) * len(joined), joined.shape[1]
+        joined = torch.cat(list(right), out=memory.empty(joined, shape))
+    a, b = left.T if transposed[0] else left, joined if transposed[1] else joined.T
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
 
 def _given(*parts: Tensor | None) -> list[Tensor]:
@@ -71,8 +95,7 @@ def _forward(
     third: Tensor | None,
 ) -> Tensor:
     weights = _given(first, second, third)
-    left, right = operand([x], precision), operand(weights, precision)
-    return multiply(left, right, _allocate(x, precision, weights), bias)
+    return _product(x, weights, precision, _allocate(x, precision, weights), bias)
 
 
 def _allocate_input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -81,8 +104,8 @@ def _allocate_input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.d
 
 @op("linear_input_backward", _allocate_input_gradient)
 def _input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    left, right = operand([grad], grad.dtype), operand(weights, grad.dtype, transposed=True)
-    return multiply(left, right, _allocate_input_gradient(grad, weights, dtype))
+    out = _allocate_input_gradient(grad, weights, dtype)
+    return _product(grad, weights, grad.dtype, out, transposed=(False, True))
 
 
 def _allocate_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,8 +114,8 @@ def _allocate_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Te
 
 @op("linear_weight_backward", _allocate_weight_gradient)
 def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    left, right = (operand([each], grad.dtype, transposed=True) for each in (grad, x))
-    return multiply(left, right, _allocate_weight_gradient(grad, x, dtype))
+    out = _allocate_weight_gradient(grad, x, dtype)
+    return _product(grad, [x], grad.dtype, out, transposed=(True, True))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
