@@ -37,7 +37,8 @@ class FusedAdamW(torch.optim.Optimizer):
     ) -> None:
         for name, wanted in (("capturable", capturable), ("differentiable", differentiable)):
             if wanted:
-                raise ValueError(f"FusedAdamW does not support {name}=True; use torch.optim.AdamW")
+                own = type(self).__name__
+                raise ValueError(f"{own} does not support {name}=True; use torch.optim.AdamW")
         for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
             if not value >= 0:
                 raise ValueError(f"{name} must be 0 or more; got {value}")
@@ -87,14 +88,13 @@ class FusedAdamW(torch.optim.Optimizer):
             grad_scale = grad_scale * kernels.clip_scale((norm * grad_scale).abs(), max_norm)
         # ZeRO calls step() once per group, so the count lives with the parameter.
         torch._foreach_add_([update.state["step"] for update in updates], 1)
-        kernels.apply(updates, grad_scale)
+        self._apply(updates, grad_scale)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a `torch.optim.AdamW`."""
         super().load_state_dict(state_dict)
-        for group in self.param_groups:
-            group.setdefault("max_grad_norm", self.defaults["max_grad_norm"])
+        self._fill_groups()
         # torch has cast the state to each parameter's dtype, which rounds an fp32 master.
         keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         params = chain.from_iterable(group["params"] for group in self.param_groups)
@@ -104,6 +104,13 @@ class FusedAdamW(torch.optim.Optimizer):
                     self.state[param][name] = _step_count(float(saved))
                 elif isinstance(saved, Tensor):
                     self.state[param][name] = _state_copy(saved, param)
+
+    def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
+        kernels.apply(updates, grad_scale)
+
+    def _fill_groups(self) -> None:
+        for group in self.param_groups:
+            group.update(self.defaults | group)
 
     def _max_grad_norm(self) -> float | None:
         limits = {group["max_grad_norm"] for group in self.param_groups}

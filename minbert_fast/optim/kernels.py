@@ -98,9 +98,14 @@ def clip_scale(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
+def _corrected_step(update: Update) -> float:
+    """The bias corrections fade as steps pass, so an endless count turns them off."""
+    return float(update.state["step"]) if update.group.get("bias_correction", True) else math.inf
+
+
 def _describe(update: Update) -> Any:
     param, grad, state, group = update
-    lr, step = float(group["lr"]), float(state["step"])
+    lr, step = float(group["lr"]), _corrected_step(update)
     beta1, beta2 = map(float, group["betas"])
     return native.AdamWTensor(
         param=native.array(param),
@@ -155,7 +160,7 @@ def _reference(batch: Sequence[Update], grad_scale: Tensor | float) -> None:
         ]
         for param, master in mastered:
             master.copy_(torch.where(master.to(param.dtype) == param, master, param))
-        earlier_steps = torch.stack([state["step"] for state in states]) - 1
+        earlier_steps = torch.tensor([*map(_corrected_step, updates)], dtype=torch.float32) - 1
         torch_adamw(
             [update.state.get("master", update.param) for update in updates],
             [(widened(update.grad) * scale).contiguous() for update in updates],
