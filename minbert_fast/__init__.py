@@ -1,7 +1,7 @@
 """Fine-tune a stock BERT faster, with the same results.
 
-The public surface is `BertModel`, `FusedAdamW` and the names in `minbert_fast.ops.__all__`.
-Every other module is private, and may change in any release.
+The public surface is the names in `__all__` and in `minbert_fast.ops.__all__`. Every other module
+is private, and may change in any release.
 """
 
 from importlib import import_module
@@ -10,11 +10,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from minbert_fast import ops
     from minbert_fast.encoder.model import BertModel
+    from minbert_fast.encoder.switch import accelerate, restore
+    from minbert_fast.errors import FallbackWarning
+    from minbert_fast.inference.predictor import Predictor
+    from minbert_fast.ops.norm_module import FusedLayerNorm
     from minbert_fast.optim.adamw import FusedAdamW
+    from minbert_fast.optim.apex_adam import FusedAdam
 
-__all__ = ["BertModel", "FusedAdamW", "ops"]
+__all__ = [
+    "BertModel",
+    "FallbackWarning",
+    "FusedAdam",
+    "FusedAdamW",
+    "FusedLayerNorm",
+    "Predictor",
+    "accelerate",
+    "ops",
+    "restore",
+]
 
-_MODULES = {"BertModel": "encoder.model", "FusedAdamW": "optim.adamw"}
+_MODULES = {
+    "BertModel": "encoder.model",
+    "FallbackWarning": "errors",
+    "FusedAdam": "optim.apex_adam",
+    "FusedAdamW": "optim.adamw",
+    "FusedLayerNorm": "ops.norm_module",
+    "Predictor": "inference.predictor",
+    "accelerate": "encoder.switch",
+    "restore": "encoder.switch",
+}
 
 
 def __getattr__(name: str) -> Any:

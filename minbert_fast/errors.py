@@ -12,6 +12,10 @@ class FallbackWarning(UserWarning):
     """The result is right, but a slower path computes it."""
 
 
+class TruncationWarning(UserWarning):
+    """Texts were cut to the model's length."""
+
+
 @cache
 def warn_fallback(message: str) -> None:
     """Warns once a process for each message, as these fire in every layer of every step."""

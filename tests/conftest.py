@@ -17,7 +17,8 @@ settings.load_profile("seeded")
 def pytest_make_collect_report(collector):
     """A GPU machine may lack the trainer's packages, and can still test everything else."""
     report = yield
-    pattern = r"ModuleNotFoundError: .*\b(deepspeed|duckdb|hjson|pydantic|tensorboard)\b"
+    optional = "deepspeed|duckdb|hjson|pydantic|tensorboard|datasets|peft|sentence_transformers"
+    pattern = rf"ModuleNotFoundError: .*\b({optional})\b"
     if report.failed and (absent := re.search(pattern, str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {absent[1]}")
     return report
@@ -43,3 +44,10 @@ def tiny_bert(tmp_path_factory):
     from tests.models import save_tiny_bert
 
     return save_tiny_bert(tmp_path_factory.mktemp("tiny-bert"))
+
+
+@pytest.fixture(scope="session")
+def tiny_roberta(tmp_path_factory):
+    from tests.models import save_tiny_roberta
+
+    return save_tiny_roberta(tmp_path_factory.mktemp("tiny-roberta"))

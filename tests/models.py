@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -15,7 +16,7 @@ BERT_BASE = "google-bert/bert-base-uncased"
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="../shared/data is absent")
 
 
-def tiny_config(**changes):
+def tiny_config(family="bert", **changes):
     sizes = {
         "vocab_size": 100,
         "hidden_size": 32,
@@ -24,7 +25,7 @@ def tiny_config(**changes):
         "intermediate_size": 48,
         "max_position_embeddings": 64,
     }
-    return transformers.BertConfig(**sizes | changes)
+    return transformers.AutoConfig.for_model(family, **sizes | changes)
 
 
 def randomised(model):
@@ -45,3 +46,21 @@ def save_tiny_bert(folder):
     model = transformers.BertForPreTraining(tiny_config(vocab_size=len(words)))
     randomised(model).save_pretrained(folder)
     return folder
+
+
+def save_tiny_roberta(folder):
+    """A random RoBERTa with no pooler and one token type, as the real one, that reads bytes."""
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet())]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    transformers.RobertaTokenizer(vocabulary, merges=[]).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(tokens), "type_vocab_size": 1, "max_position_embeddings": 302}
+    model = transformers.RobertaForMaskedLM(tiny_config("roberta", **sizes))
+    randomised(model).save_pretrained(folder)
+    return folder
+
+
+def sample_rows(name):
+    """The last columns of a bundled file: its texts and its label."""
+    header, *lines = (SAMPLE / name).read_text().splitlines()
+    return [line.split("\t")[-3 if "sentence2" in header else -2 :] for line in lines]

@@ -21,7 +21,7 @@ def encode(bert: Any, tokens: PackedTokens, rows: Tensor | None = None) -> Tenso
     """`packed.encode`, through graphs where the model's `graph_replay` is set."""
     if not getattr(bert, "graph_replay", False):
         return packed.encode(bert, tokens, rows)
-    if reason := _eager_reason(bert, tokens.ids.device):
+    if reason := _eager_reason(bert, tokens):
         warn_fallback(f"graph_replay has no effect, because {reason}")
         return packed.encode(bert, tokens, rows)
     filled = _fill_bucket(tokens)
@@ -32,9 +32,11 @@ def encode(bert: Any, tokens: PackedTokens, rows: Tensor | None = None) -> Tenso
     return states.clone()  # The next replay overwrites a graph's output.
 
 
-def _eager_reason(bert: Any, device: torch.device) -> str | None:
-    if device.type != "cuda":
+def _eager_reason(bert: Any, tokens: PackedTokens) -> str | None:
+    if (device := tokens.ids.device).type != "cuda":
         return "the model is not on a GPU"
+    if tokens.onlookers is not None:
+        return "padded positions are computed"
     if bert.training and bert.is_gradient_checkpointing:
         return "activation checkpointing is on"
     if backend.choose(device, bert.dtype).name == backend.REFERENCE:

@@ -18,7 +18,7 @@ from tests.models import randomised, tiny_config
 def tokens_of(lengths):
     lengths = np.array(lengths)
     ids = np.random.default_rng(0).integers(1, 100, lengths.sum())
-    return Sequences(ids, ids % 2, lengths).pack()
+    return Sequences(ids, ids % 2, lengths).pack(tiny_config())
 
 
 def model_pair(device="cpu", **config):

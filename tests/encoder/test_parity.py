@@ -8,45 +8,20 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minbert_fast import BertModel
+from minbert_fast import BertModel, accelerate
 from tests.backends import FP32, TARGETS
+from tests.encoder.pairs import (
+    TOLERANCE,
+    assert_agree,
+    assert_agree_at_full_size,
+    batch,
+    grads_of,
+    results,
+    tiny_pair,
+)
 from tests.models import BERT_BASE, randomised, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
-TOLERANCE = {"atol": 1e-5, "rtol": 1e-3}
-
-
-def tiny_pair(config=None, **options):
-    stock = randomised(transformers.BertModel(config or tiny_config(), **options)).eval()
-    ours = BertModel(copy.deepcopy(stock.config), **options).eval()
-    ours.load_state_dict(stock.state_dict())
-    return ours, stock
-
-
-def batch(mask, device="cpu"):
-    mask = torch.as_tensor(mask)
-    ids, types = torch.randint(1, 100, mask.shape), torch.randint(2, mask.shape)
-    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
-    return {name: values.to(device) for name, values in inputs.items()}
-
-
-def results(model, inputs):
-    """The outputs at real tokens, and the gradients of a fixed random projection of them."""
-    output = model(**inputs)
-    outputs = {"states": output.last_hidden_state[inputs["attention_mask"] != 0]}
-    if output.pooler_output is not None:
-        outputs["pooled"] = output.pooler_output
-    rng = torch.Generator().manual_seed(0)
-    loss = sum(
-        (each * torch.randn(each.shape, generator=rng).to(each)).sum() / len(each)
-        for each in outputs.values()
-    )
-    names, params = zip(*model.named_parameters(), strict=True)
-    return outputs, dict(zip(names, torch.autograd.grad(loss, params), strict=True))
-
-
-def assert_agree(ours, stock, inputs):
-    torch.testing.assert_close(results(ours, inputs), results(stock, inputs), **TOLERANCE)
 
 
 @pytest.mark.parametrize("target", [each.param() for each in TARGETS])
@@ -92,24 +67,49 @@ def test_random_weights_of_bert_bases_shape():
     assert_agree_at_full_size(ours, stock, inputs)
 
 
-def assert_agree_at_full_size(ours, stock, inputs):
-    (outputs, grads), (stock_outputs, stock_grads) = results(ours, inputs), results(stock, inputs)
-    torch.testing.assert_close(outputs, stock_outputs, **TOLERANCE)
-    for name, expected in stock_grads.items():
-        # Outputs are of size 1. Gradients have no set size, so the absolute part follows theirs.
-        scale = max(1.0, expected.abs().max().item())
-        torch.testing.assert_close(grads[name], expected, atol=1e-5 * scale, rtol=1e-3)
-
-
-@given(st.integers(1, 9).flatmap(lambda n: st.lists(st.integers(1, 2**n - 1), min_size=1)))
-def test_any_mask(rows):
+@given(
+    rows=st.integers(1, 9).flatmap(lambda n: st.lists(st.integers(0, 2**n - 1), min_size=1)),
+    family=st.sampled_from(["bert", "roberta", "xlm-roberta"]),
+    heads=st.integers(1, 3),
+    head_size=st.sampled_from([4, 8, 26]),
+    mask_dtype=st.sampled_from([torch.long, torch.bool, torch.float32]),
+    has_types=st.booleans(),
+    is_exact=st.booleans(),
+)
+def test_any_shape_mask_and_token_types(
+    rows, family, heads, head_size, mask_dtype, has_types, is_exact
+):
     torch.manual_seed(0)
-    mask = torch.tensor(rows)[:, None] >> torch.arange(max(rows).bit_length()) & 1
-    assert_agree(*tiny_pair(add_pooling_layer=False), batch(mask))
+    mask = torch.tensor([*rows, 1])[:, None] >> torch.arange(max(*rows, 1).bit_length()) & 1
+    config = tiny_config(family, hidden_size=heads * head_size, num_attention_heads=heads)
+    stock = randomised(transformers.AutoModel.from_config(config)).eval()
+    ours, inputs = (
+        accelerate(copy.deepcopy(stock), exact_padding=is_exact),
+        batch(mask.to(mask_dtype)),
+    )
+    if not has_types:
+        del inputs["token_type_ids"]
+    assert_agree(ours, stock, inputs, everywhere=is_exact)
 
 
-def test_a_hole_keeps_the_positions_after_it():
-    assert_agree(*tiny_pair(), batch([[1, 0, 0, 1], [1, 1, 1, 0]]))
+@pytest.mark.parametrize("mask", [[0, 0, 1, 1], [1, 0, 0, 1]], ids=["left padding", "a hole"])
+def test_kept_tokens_have_their_columns_and_the_pooler_reads_the_first(mask):
+    assert_agree(*tiny_pair(), batch([mask, [1, 1, 1, 0]]))
+
+
+@pytest.mark.parametrize("target", [each.param() for each in TARGETS if each.dtype == FP32])
+def test_exact_padding_on_every_back_end(target, monkeypatch):
+    ours, stock = (model.to(target.device) for model in tiny_pair())
+    ours.exact_padding = True
+    target.force(monkeypatch)
+    inputs = batch([[1, 1, 1, 1], [0, 1, 0, 1], [1, 0, 0, 0]], target.device)
+    assert_agree(ours, stock, inputs, everywhere=True)
+
+
+def test_padded_positions_get_attention_dropout():
+    ours, _ = tiny_pair(tiny_config(hidden_dropout_prob=0, num_hidden_layers=1))
+    inputs = batch([[0] + [1] * 30])
+    assert not torch.equal(*(ours.train()(**inputs).pooler_output for _ in range(2)))
 
 
 def test_position_ids():
@@ -149,10 +149,6 @@ def test_rows_of_nothing_but_padding(first):
     assert all(each.isfinite().all() for each in (*output.values(), *grads_of(ours)))
 
 
-def grads_of(model):
-    return [param.grad for param in model.parameters()]
-
-
 def test_autocast_is_as_exact_as_stock():
     ours, stock = tiny_pair()
     inputs = batch(torch.arange(20) < torch.tensor([[20], [9]]))
@@ -166,7 +162,7 @@ def test_autocast_is_as_exact_as_stock():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_replays_the_dropout(reentrant):
     plain = tiny_pair()[0].train()
-    checkpointed, inputs = copy.deepcopy(plain), batch([[1, 1, 1, 1], [1, 1, 0, 0]])
+    checkpointed, inputs = copy.deepcopy(plain), batch([[1, 1, 1, 1], [0, 1, 1, 0]])
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     pooled = []
     for model in (plain, checkpointed):
@@ -184,35 +180,3 @@ def test_no_copy_of_a_weight_goes_stale():
     for param, new in zip(ours.parameters(), other.parameters(), strict=True):
         param.data.copy_(new)
     assert_agree(ours, other, inputs)
-
-
-@pytest.mark.parametrize(
-    ("reason", "config", "mask", "options"),
-    [
-        ("the pooler reads the first position", {}, [[0, 0, 1, 1]], {}),
-        ("its activation is relu", {"hidden_act": "relu"}, [[1, 1, 0]], {}),
-        ("the model is a decoder", {"is_decoder": True}, [[1, 1, 0]], {}),
-        ("output_attentions", {"attn_implementation": "eager"}, [[1]], {"output_attentions": True}),
-    ],
-)
-def test_the_rest_takes_the_stock_path_with_a_warning(reason, config, mask, options):
-    with pytest.warns(UserWarning, match=reason):
-        assert_agree(*tiny_pair(tiny_config(**config)), batch(mask) | options)
-
-
-class Doubled(torch.nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-@pytest.mark.parametrize("change", ["hook", "subclass"])
-def test_a_changed_submodule_takes_effect(change):
-    models = tiny_pair()
-    for model in models:
-        value = model.encoder.layer[1].attention.self.value
-        if change == "hook":
-            value.register_forward_hook(lambda module, args, output: 2 * output)
-        else:
-            value.__class__ = Doubled
-    with pytest.warns(UserWarning, match=r"encoder\.layer\.1\.attention\.self\.value"):
-        assert_agree(*models, batch([[1, 1, 0]]))

@@ -1,0 +1,49 @@
+"""Attention for the padded positions that something reads.
+
+In transformers such a position attends to its sequence's real tokens, and nothing attends to it. So
+they can follow the real tokens in a packed batch, and differ from them in this one step.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Onlookers:
+    """Rows of the packed batch, in grids of [sequences that have onlookers, the most of any]."""
+
+    queries: Tensor
+    keys: Tensor
+    is_key: Tensor  # False where `keys` is only filled up.
+    slots: Tensor  # Where each onlooker lies in the flattened `queries`.
+
+    @classmethod
+    def after(cls, lengths: Tensor, counts: Tensor, device: torch.device) -> "Onlookers":
+        """Each sequence has `lengths` real tokens and `counts` onlookers, on the host."""
+        keys, is_key = _grid(lengths, counts > 0)
+        queries, is_query = _grid(counts, counts > 0)
+        parts = queries + lengths.sum(), keys, is_key, is_query.flatten().nonzero().squeeze(1)
+        return cls(*(part.to(device, non_blocking=True) for part in parts))
+
+    def attend(self, qkv: Tensor, dropout: float) -> Tensor:
+        """qkv: [tokens + onlookers, 3, heads, head size]. Returns [onlookers, heads, head size]."""
+        q, k, v = (
+            part.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+            for part, rows in zip(qkv.unbind(1), (self.queries, self.keys, self.keys), strict=True)
+        )
+        # A sequence of nothing but padding gets zeros, as from SDPA, whichever kernel runs.
+        visible = self.is_key[:, None, None]
+        is_empty = ~visible[..., :1]
+        context = F.scaled_dot_product_attention(q, k, v, visible | is_empty, dropout)
+        context = context.masked_fill(is_empty, 0)
+        return context.transpose(1, 2).flatten(0, 1).index_select(0, self.slots)
+
+
+def _grid(counts: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    starts, counts = (counts.cumsum(0) - counts)[chosen], counts[chosen]
+    columns = torch.arange(max(1, int(counts.max())))
+    is_used = columns < counts[:, None]
+    return (starts[:, None] + columns) * is_used, is_used

@@ -1,0 +1,58 @@
+"""Published checkpoints give the same results after `accelerate`."""
+
+import copy
+
+import pytest
+import sentence_transformers as sbert
+import torch
+import transformers
+
+from minbert_fast import accelerate
+from tests.encoder.pairs import TOLERANCE, assert_agree_at_full_size
+from tests.models import BERT_BASE
+
+pytestmark = pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+TEXTS = ["Yes.", "Angela flew from Nairobi to Oslo for the Red Cross.", "Is it far, by any road?"]
+
+
+def downloaded(load, name, **options):
+    try:
+        return load(name, **options)
+    except OSError:
+        pytest.skip(f"{name} does not download here")
+
+
+def test_a_sentence_transformer(packed_calls):
+    model = downloaded(sbert.SentenceTransformer, "sentence-transformers/all-MiniLM-L6-v2")
+    expected = model.encode(TEXTS)
+    torch.testing.assert_close(accelerate(model).encode(TEXTS), expected, **TOLERANCE)
+    assert packed_calls
+
+
+def test_a_cross_encoder(packed_calls):
+    model = downloaded(sbert.CrossEncoder, "cross-encoder/ms-marco-MiniLM-L6-v2")
+    pairs = [("Where did Angela fly?", text) for text in TEXTS]
+    expected = model.predict(pairs)
+    torch.testing.assert_close(accelerate(model).predict(pairs), expected, **TOLERANCE)
+    assert packed_calls
+
+
+@pytest.mark.large
+def test_a_tagger(packed_calls):
+    tag = downloaded(lambda name: transformers.pipeline("ner", name), "dslim/bert-base-NER")
+    stock = [each for row in tag(TEXTS, batch_size=3) for each in row]
+    ours = [each for row in accelerate(tag)(TEXTS, batch_size=3) for each in row]
+    assert packed_calls and {"B-PER", "B-LOC", "B-ORG"} <= {each["entity"] for each in stock}
+    assert ours == [each | {"score": pytest.approx(each["score"], abs=1e-5)} for each in stock]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(
+    "name", [BERT_BASE, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
+def test_an_encoders_outputs_and_gradients(name, side):
+    stock = downloaded(transformers.AutoModel.from_pretrained, name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    inputs = tokenizer(TEXTS, TEXTS[::-1], padding=True, return_tensors="pt")
+    assert_agree_at_full_size(accelerate(copy.deepcopy(stock)), stock, inputs)
