@@ -2,15 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from minbert_fast.data.table import Table, read_table
+from minbert_fast.data.rows import RAGGED, Tally, read_rows
 from minbert_fast.errors import InputError
-
-_LINES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -51,55 +50,41 @@ class Examples:
         return Examples([column[:count] for column in self.texts], self.labels[:count], self.notes)
 
 
+class LabelledRows:
+    """Streams a file's (texts, label) pairs. `skipped` and `notes` are complete at the end."""
+
+    def __init__(self, path: Path, text_columns: tuple[str, ...], labels: Labels) -> None:
+        self._path, self._text_columns, self._labels = path, text_columns, labels
+        self._incomplete, self._ragged = Tally(), Tally()
+
+    def __iter__(self) -> Iterator[tuple[list[str], float]]:
+        path, labels, value = self._path, self._labels, None
+        for line, values in read_rows(path, (*self._text_columns, labels.column)):
+            if values is None or not all(values):
+                (self._ragged if values is None else self._incomplete).add(line)
+                continue
+            *texts, label = values
+            if (value := labels.parse(label)) is None:
+                shown = json.dumps(label[:40], ensure_ascii=False)
+                raise InputError(
+                    f"{path}, line {line}: {labels.column} is {shown}; expected {labels}."
+                )
+            yield texts, value
+        if value is None:
+            raise InputError(f"{path}: no row has both its text and a {labels.column}")
+
+    @property
+    def skipped(self) -> int:
+        return self._incomplete.count + self._ragged.count
+
+    @property
+    def notes(self) -> list[str]:
+        action = f"{self._path}: skipped"
+        notes = self._incomplete.notes(action, "without a label or a text")
+        return notes + self._ragged.notes(action, RAGGED)
+
+
 def read_examples(path: Path, text_columns: tuple[str, ...], labels: Labels) -> Examples:
-    table = read_table(path)
-    header, columns = _find_header(table, (*text_columns, labels.column))
-    texts, values, incomplete = [], [], []
-    for index in range(header + 1, len(table.rows)):
-        row = table.rows[index]
-        *row_texts, label = ((row[column] or "").strip() for column in columns)
-        if not label or not all(row_texts):
-            if any(cell and cell.strip() for cell in row):
-                incomplete.append(table.line(index))
-            continue
-        if (value := labels.parse(label)) is None:
-            shown = json.dumps(label[:40], ensure_ascii=False)
-            raise InputError(
-                f"{path}, line {table.line(index)}: {labels.column} is {shown}; expected {labels}."
-            )
-        texts.append(row_texts)
-        values.append(value)
-    if not values:
-        raise InputError(f"{path}: no row has both its text and a {labels.column}")
-    ragged = [line for line in table.rejected_lines() if line > table.line(header)]
-    notes = [
-        f"{path}: skipped {len(lines)} row{'s' * (len(lines) > 1)} {reason} ({_name_lines(lines)})"
-        for lines, reason in (
-            (incomplete, "without a label or a text"),
-            (ragged, "with too many or too few fields"),
-        )
-        if lines
-    ]
+    texts, values = zip(*(rows := LabelledRows(path, text_columns, labels)), strict=True)
     by_column = [list(column) for column in zip(*texts, strict=True)]
-    return Examples(by_column, np.array(values), notes)
-
-
-def _find_header(table: Table, names: tuple[str, ...]) -> tuple[int, list[int]]:
-    """The first row that names every column, so a title above it does no harm."""
-    for index, row in enumerate(table.rows):
-        cells = [(cell or "").strip().lower() for cell in row]
-        if all(name in cells for name in names):
-            for name in names:
-                if cells.count(name) > 1:
-                    raise InputError(f"{table.path}: two columns are named {name}; rename one")
-            return index, [cells.index(name) for name in names]
-    wanted = f"{table.path}: no header names the columns {', '.join(names)}"
-    if not table.rows:
-        raise InputError(f"{wanted}; the file is empty")
-    first = json.dumps([(cell or "")[:40] for cell in table.rows[0][:8]], ensure_ascii=False)
-    raise InputError(f"{wanted}; line {table.line(0)} reads as {first}")
-
-
-def _name_lines(lines: list[int]) -> str:
-    named = ", ".join(map(str, lines[:_LINES_NAMED]))
-    return f"line{'s' * (len(lines) > 1)} {named}{', ...' * (len(lines) > _LINES_NAMED)}"
+    return Examples(by_column, np.array(values), rows.notes)

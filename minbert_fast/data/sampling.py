@@ -82,6 +82,10 @@ def share_out(rows: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndar
     return [longest_first[owner == part] for part in range(parts)]
 
 
+# For inference, by device. On a CPU, larger batches fall out of the cache.
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
 def by_token_budget(rows: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     """Cuts rows, in order, into batches of about `budget` tokens."""
     batch_numbers = np.cumsum(lengths[rows]) // budget

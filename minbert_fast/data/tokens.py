@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from minbert_fast.encoder.family import position_origin
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.ops import Packing
 
@@ -31,8 +32,12 @@ class Sequences:
     def starts(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
-    def positions(self) -> np.ndarray:
-        return np.arange(len(self.ids)) - np.repeat(self.starts, self.lengths)
+    def positions(self, origin: int | None) -> np.ndarray:
+        if origin is None:
+            return np.arange(len(self.ids)) - np.repeat(self.starts, self.lengths)
+        is_counted = self.ids != origin
+        counts = np.concatenate([[0], np.cumsum(is_counted)])
+        return origin + (counts[1:] - np.repeat(counts[self.starts], self.lengths)) * is_counted
 
     def take(self, rows: np.ndarray) -> "Sequences":
         lengths = self.lengths[rows]
@@ -40,9 +45,12 @@ class Sequences:
         index = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         return Sequences(self.ids[index], self.types[index], lengths)
 
-    def pack(self) -> PackedTokens:
+    def pack(self, config: Any) -> PackedTokens:
+        """For the model of that config. RoBERTa has one token type, even in a pair."""
+        columns = self.ids, self.types * (config.type_vocab_size > 1)
         ids, types, positions = (
-            torch.from_numpy(values).long() for values in (self.ids, self.types, self.positions())
+            torch.from_numpy(values).long()
+            for values in (*columns, self.positions(position_origin(config)))
         )
         return PackedTokens(ids, types, positions, Packing(self.lengths.tolist()))
 

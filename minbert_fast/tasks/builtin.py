@@ -18,6 +18,10 @@ class Task:
     def metric(self) -> str:
         return "accuracy" if self.labels.are_classes else "pearson"
 
+    @property
+    def is_pair(self) -> bool:
+        return len(self.text_columns) == 2
+
     def file_name(self, split: str) -> str:
         return f"{self.file_stem}-{split}.csv"
 

@@ -31,6 +31,10 @@ class Loss:
     def predict(self, outputs: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        """One for each class, unless it reads a score. Linear in `outputs`, along the last axis."""
+        return outputs
+
 
 class CrossEntropy(Loss):
     @property
@@ -75,6 +79,9 @@ class BinaryCrossEntropy(Loss):
 
     def predict(self, outputs: Tensor) -> Tensor:
         return (outputs[:, 0] > 0).long()
+
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        return F.pad(outputs, (1, 0))
 
 
 class SquaredError(Loss):

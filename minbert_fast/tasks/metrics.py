@@ -43,6 +43,33 @@ def pearson(labels: np.ndarray, predictions: np.ndarray) -> float:
 METRICS = {"accuracy": accuracy, "pearson": pearson}
 
 
+class RunningScore:
+    """A task's metric over batches, in constant memory."""
+
+    def __init__(self, task: str) -> None:
+        self._metric, self.count, self._correct = TASKS[task].metric, 0, 0
+        self._origin, self._sums, self._products = np.zeros(2), np.zeros(2), np.zeros((2, 2))
+
+    def add(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        pairs = np.stack([labels, predictions], axis=1).astype(np.float64)
+        if not self.count:
+            # Measured from the first pair, a constant side has a spread of exactly 0.
+            self._origin = pairs[0].copy()
+        pairs -= self._origin
+        self.count += len(pairs)
+        self._correct += int(np.sum(labels == predictions))
+        self._sums += pairs.sum(0)
+        self._products += pairs.T @ pairs
+
+    @property
+    def value(self) -> float:
+        if self._metric == "accuracy":
+            return self._correct / self.count
+        spread = self._products - np.outer(self._sums, self._sums) / self.count
+        scale = np.sqrt(spread.diagonal().prod())
+        return float(spread[0, 1] / scale) if scale else 0.0
+
+
 def overall(scores: Mapping[str, Any]) -> Any:
     """The tasks' mean, with a correlation moved from -1..1 to 0..1."""
     on_one_scale = [

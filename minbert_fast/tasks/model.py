@@ -73,7 +73,7 @@ class MultitaskModel(nn.Module):
 
     def pool(self, groups: Sequence[tuple[Sequences, str]]) -> list[Tensor]:
         """Encodes groups of sequences in one call, and pools each group as it names."""
-        tokens = join([sequences for sequences, _ in groups]).pack().to(self.device)
+        tokens = join([sequences for sequences, _ in groups]).pack(self.bert.config).to(self.device)
         poolings = [POOLINGS[name] for _, name in groups]
         offsets = tokens.packing.offsets
         if all(pooling.first_token_only for pooling in poolings):
@@ -94,5 +94,7 @@ class MultitaskModel(nn.Module):
 
     def word_logits(self, texts: Sequences, tokens: np.ndarray) -> Tensor:
         assert self.mlm is not None
-        states = encode(self.bert, texts.pack().to(self.device), rows=self.send(tokens))
+        states = encode(
+            self.bert, texts.pack(self.bert.config).to(self.device), rows=self.send(tokens)
+        )
         return self.mlm(states, self.bert.embeddings.word_embeddings.weight)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from minbert_fast.data.sampling import by_token_budget
+from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.metrics import Outcome
@@ -14,9 +14,6 @@ from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.training.corpus import Corpus, Tokeniser
 from minbert_fast.training.engine import Engine
 from minbert_fast.training.ranks import Ranks
-
-# On a CPU, larger batches fall out of the cache.
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 class Evaluator:
@@ -50,7 +47,7 @@ class Evaluator:
     ) -> Outcome:
         inputs, ranks, loss = self.inputs[task], self.ranks, self.specs[task].build_loss(task)
         lengths = np.sum([each.lengths for each in inputs], axis=0)
-        batches = by_token_budget(rows, lengths, _BATCH_TOKENS[ranks.device.type])
+        batches = by_token_budget(rows, lengths, BATCH_TOKENS[ranks.device.type])
         # Under ZeRO-3 every forward pass needs all ranks, so the last round may hold empty batches.
         batches += [rows[:0]] * (-len(batches) % ranks.count)
         outputs = torch.zeros(len(lengths), loss.outputs, device=ranks.device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from minbert_fast.encoder.family import longest_sequence
 from minbert_fast.errors import InputError
 from minbert_fast.ops import backend
 from minbert_fast.tasks.model import MultitaskModel
@@ -89,7 +90,7 @@ def load_model(config: Config, corpus: Corpus) -> tuple[MultitaskModel, Tokenise
 
     settings = config.settings
     model, tokenizer = load_pretrained(settings, corpus.notes)
-    limit = model.bert.config.max_position_embeddings
+    limit = longest_sequence(model.bert.config)
     if (settings.max_length or 0) > limit:
         raise InputError(
             f"minbert.max_length is {settings.max_length}; the model's limit is {limit}"

@@ -1,19 +1,18 @@
 """Builds the model that a run starts from, in fp32 on the host."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from torch import nn
 
-from minbert_fast.encoder.model import BertModel
+from minbert_fast.encoder import family
 from minbert_fast.encoder.packed import unsupported_reason
-from minbert_fast.errors import InputError, first_line
+from minbert_fast.errors import InputError
 from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.model import MultitaskModel, WordPredictor
+from minbert_fast.tasks.saving import load_encoder, load_tokenizer, loading
 from minbert_fast.training.settings import Settings
 
 
@@ -23,19 +22,10 @@ def load_pretrained(settings: Settings, notes: list[str]) -> tuple[MultitaskMode
     transformers.logging.disable_progress_bar()
     name = str(Path(settings.model).expanduser()) if settings.model[:1] == "~" else settings.model
     torch.manual_seed(settings.seed)
-    with _loading(name):
+    with loading(name):
         config = _checked_config(name, settings.dropout)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        bert, info = BertModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True
-        )
-    # Without its files, transformers builds a tokenizer that reads every word as [UNK].
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model")
-    if len(tokenizer) > config.vocab_size:
-        raise InputError(
-            f"{name} embeds {config.vocab_size} tokens; its tokenizer has {len(tokenizer)}"
-        )
+        bert, info = load_encoder(name, config=config, output_loading_info=True)
+        tokenizer = load_tokenizer(name, config)
 
     specs = {
         task: chosen.head_spec(TASKS[task], config.hidden_size)
@@ -50,16 +40,20 @@ def load_pretrained(settings: Settings, notes: list[str]) -> tuple[MultitaskMode
     if any(stage.objective == "mlm" for stage in settings.stages):
         model.mlm = _word_predictor(name, notes)
     if settings.activation_checkpointing:
-        bert.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers renamed it within version 5.
+        enable = getattr(
+            bert, "activation_checkpointing_enable", bert.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
     bert.graph_replay = settings.graph_replay
     return model, tokenizer
 
 
 def _checked_config(name: str, dropout: float | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    is_bert = config.model_type == "bert"
-    reason = unsupported_reason(config) if is_bert else f"it is a {config.model_type}, not a BERT"
-    if reason:
+    if config.model_type not in family.FAMILIES:
+        raise InputError(f"cannot train {name}: it is a {config.model_type}, not a {family.NAMES}")
+    if reason := unsupported_reason(config):
         raise InputError(f"cannot train {name}: {reason}")
     if dropout is not None:
         config.hidden_dropout_prob = config.attention_probs_dropout_prob = dropout
@@ -68,23 +62,15 @@ def _checked_config(name: str, dropout: float | None) -> Any:
 
 
 def _word_predictor(name: str, notes: list[str]) -> WordPredictor:
-    with _loading(name):
-        stock, info = transformers.BertForMaskedLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True
+    with loading(name):
+        stock, info = transformers.AutoModelForMaskedLM.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
-    if any(key.startswith("cls.predictions.transform") for key in info["missing_keys"]):
+    if any(key.endswith("dense.weight") for key in info["missing_keys"]):
         notes.append(
             f"{name} has no masked-language-model head, so that starts from random weights"
         )
-    return WordPredictor(stock.cls.predictions.transform, stock.cls.predictions.bias.data)
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        where = "" if Path(name).is_dir() else " is not a folder here, and from the Hub it"
-        raise InputError(f"model {name}{where} does not load: {first_line(error)}") from None
+    if stock.config.model_type == "bert":
+        return WordPredictor(stock.cls.predictions.transform, stock.cls.predictions.bias.data)
+    head = stock.lm_head
+    return WordPredictor(nn.Sequential(head.dense, nn.GELU(), head.layer_norm), head.bias.data)

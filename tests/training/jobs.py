@@ -67,7 +67,7 @@ class Run:
 
     @property
     def weights(self):
-        return dict(load_model(self.output / "model").state_dict())
+        return dict(load_model(self.output / "model").model.state_dict())
 
     @property
     def metrics(self):

@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 
 from minbert_fast.tasks.heads import HEADS
+from tests.updates import assert_same_updates
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Plain(nn.Module):
     def __init__(self, job):
         super().__init__()
         self.job, self.heads = job, copy.deepcopy(job.model.heads)
-        self.bert = transformers.BertModel(copy.deepcopy(job.model.bert.config))
+        self.bert = transformers.AutoModel.from_config(copy.deepcopy(job.model.bert.config))
         self.bert.load_state_dict(job.model.bert.state_dict())
 
     def pool(self, pooling, *texts):
@@ -98,16 +99,6 @@ def train_plainly(run):
                 )
     result.weights = model.state_dict()
     return result
-
-
-def assert_same_updates(weights, expected, start, tolerance=1e-3):
-    """Each tensor's error is measured against the distance that it moved."""
-    assert weights.keys() == expected.keys()
-    for name, wanted in expected.items():
-        # Softmax ignores a key's bias, so its gradient is rounding noise alone.
-        if not name.endswith("key.bias"):
-            error, moved = (weights[name] - wanted).norm(), (wanted - start[name]).norm()
-            assert error <= tolerance * moved, f"{name} is off by {error / moved:.2g} of its update"
 
 
 def assert_trains_as_plain_pytorch(run, plain=None):

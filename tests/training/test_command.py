@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -158,6 +159,20 @@ def test_an_unusable_model_gets_one_line(run, command, tmp_path):
     assert_refused(command(f"--model={model}"), "has no tokenizer files")
     transformers.GPT2Config().save_pretrained(model)
     assert_refused(command(f"--model={model}"), "it is a gpt2, not a BERT")
+
+
+def test_roberta_trains_as_in_plain_pytorch(run, tiny_roberta):
+    settings = {"minbert.tasks.sts": {"head": "cosine"}, "minbert.activation_checkpointing": True}
+    run = replace(run, model=tiny_roberta).but(EXACT | settings).train()
+    assert_trains_as_plain_pytorch(run)
+    assert transformers.AutoConfig.from_pretrained(run.output / "model").architectures == [
+        "RobertaModel"
+    ]
+
+
+def test_robertas_first_two_positions_hold_no_token(command, tiny_roberta):
+    refusal = command(f"--model={tiny_roberta}", "--set=minbert.max_length=301")
+    assert_refused(refusal, "the model's limit is 300")
 
 
 def test_two_ranks_refuse_with_one_line_between_them(run):

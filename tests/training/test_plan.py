@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -59,8 +61,12 @@ def test_oversampling_and_sampling_weights_reach_the_batches(run):
     assert len(batches) == 4 and np.ptp(counts) <= 1
 
 
-def test_the_masked_word_loss_is_that_of_transformers(run, tmp_path):
-    (text := tmp_path / "text.txt").write_text("a man is slicing an onion .\nhow can i swim ?\n")
+@pytest.mark.parametrize("source", ["tiny_bert", "tiny_roberta"])
+def test_the_masked_word_loss_is_that_of_transformers(run, tmp_path, source, request):
+    run = replace(run, model=request.getfixturevalue(source))
+    (text := tmp_path / "text.txt").write_text(
+        "a man is <pad> slicing an onion .\nhow can i swim ?\n"
+    )
     stage = {"objective": "mlm", "text_files": [str(text)], "mask_rate": 0.4}
     job = run.but({"minbert.stages": [stage]}).prepare()
     objective, rows = job.plans[0].sources[0].objective, np.arange(2)
@@ -72,7 +78,7 @@ def test_the_masked_word_loss_is_that_of_transformers(run, tmp_path):
         split = torch.from_numpy(values).long().split(corrupted.lengths.tolist())
         return torch.nn.utils.rnn.pad_sequence(split, batch_first=True, padding_value=padding)
 
-    stock = transformers.BertForMaskedLM.from_pretrained(run.model)
+    stock = transformers.AutoModelForMaskedLM.from_pretrained(run.model)
     mask = padded(np.ones_like(labels), 0)
     expected = stock(padded(corrupted.ids, 0), mask, labels=padded(labels, -100)).loss
     torch.testing.assert_close(objective.loss(job.model.eval(), rows, rows, 5), expected)

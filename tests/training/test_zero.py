@@ -8,8 +8,9 @@ import torch
 from minbert_fast.report.run_files import read_predictions
 from minbert_fast.tasks.ranking import ranking_loss
 from tests.training.jobs import EXACT, launch
-from tests.training.plain import assert_same_updates, assert_trains_as_plain_pytorch, train_plainly
+from tests.training.plain import assert_trains_as_plain_pytorch, train_plainly
 from tests.training.scenarios import MLM, SCENARIOS, scenario, with_nan_in_the_last_group
+from tests.updates import assert_same_updates
 
 every_stage = pytest.mark.parametrize("stage", range(4))
 
