@@ -89,6 +89,79 @@ def compare(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
         print(compare_runs(runs))
 
 
+class _Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+
+
+_Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder.")]
+_File = Annotated[Path, Argument(metavar="FILE")]
+_Task = Annotated[
+    str | None, Option(metavar="NAME", help="sst, quora or sts. Default: the model's only task.")
+]
+_PrecisionFlag = Annotated[_Precision, Option(help="bf16 is faster where the hardware has it.")]
+
+
+@app.command()
+def evaluate(
+    model: _Model, file: _File, task: _Task = None, precision: _PrecisionFlag = _Precision.fp32
+) -> None:
+    """Score a trained model on a labelled file. Prints JSON."""
+    from minbert_fast.inference import commands
+
+    with _one_line_errors():
+        print(json.dumps(commands.evaluate(model, file, task, precision.value)))
+
+
+@app.command()
+def predict(
+    model: _Model,
+    file: _File,
+    task: _Task = None,
+    submission: Annotated[
+        bool, Option("--submission", help="Print the format that Stanford's CS224N grades.")
+    ] = False,
+    precision: _PrecisionFlag = _Precision.fp32,
+) -> None:
+    """Predict each row of a file. Prints CSV, in the file's order."""
+    from minbert_fast.inference import commands
+
+    with _one_line_errors():
+        commands.predict(model, file, task, precision.value, submission)
+
+
+@app.command()
+def embed(
+    model: _Model,
+    file: _File,
+    output: Annotated[Path, Option(metavar="FILE", help="The .npy file to write.")],
+    column: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Default: sentence or text; for a .txt file, each line."),
+    ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Pool as this task does.")] = None,
+    precision: _PrecisionFlag = _Precision.fp32,
+) -> None:
+    """Write a vector for each text of a file."""
+    from minbert_fast.inference import commands
+
+    with _one_line_errors():
+        print(json.dumps(commands.embed(model, file, output, column, task, precision.value)))
+
+
+@app.command()
+def export(
+    model: _Model,
+    output: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    task: _Task = None,
+) -> None:
+    """Save one task as a stock model, which runs without this package. Prints how to use it."""
+    from minbert_fast.inference import commands
+
+    with _one_line_errors():
+        print(commands.export(model, task, output))
+
+
 @app.command()
 def check() -> None:
     """Check each active kernel against its reference, on this device."""

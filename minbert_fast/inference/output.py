@@ -1,0 +1,83 @@
+"""Writes predictions and vectors as they come."""
+
+import csv
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from minbert_fast.errors import InputError
+
+# As the course's own code spells them.
+_SUBMISSION_COLUMNS = {
+    "sst": "Predicted_Sentiment",
+    "quora": "Predicted_Is_Paraphrase",
+    "sts": "Predicted_Similiary",
+}
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+@-]")
+
+
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would compute it."""
+    return bool(_FORMULA.match(text))
+
+
+class PredictionTable:
+    def __init__(self, out: TextIO, classes: int) -> None:
+        self._writer, self._width = csv.writer(out, lineterminator="\n"), 1 + classes
+        self._writer.writerow(["id", "prediction", *(f"probability_{i}" for i in range(classes))])
+
+    def write(self, name: str, values: Sequence[Any] | None) -> None:
+        """values: the prediction and then the probabilities."""
+        self._writer.writerow([name, *(map(str, values) if values else [""] * self._width)])
+
+
+class Submission:
+    def __init__(self, out: TextIO, task: str) -> None:
+        self._out, self._task = out, task
+        out.write(f"id \t {_SUBMISSION_COLUMNS[task]} \n")
+
+    def write(self, name: str, values: Sequence[Any] | None) -> None:
+        if "," in name or "\n" in name:
+            raise InputError(f"a submission cannot hold the id {name!r:.60}: it has no quoting")
+        # The course's code rounds a sigmoid for paraphrases, and so writes 0.0 and 1.0.
+        value = "" if not values else float(values[0]) if self._task == "quora" else values[0]
+        self._out.write(f"{name} , {value!s} \n")
+
+
+@contextmanager
+def staged(final: Path) -> Iterator[Path]:
+    """A path that takes the name `final` once it is complete."""
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(".partial", ".", final.parent))
+        try:
+            yield scratch / "output"
+            (scratch / "output").replace(final)
+        finally:
+            shutil.rmtree(scratch)
+    except OSError as error:
+        raise InputError(f"cannot write {final}: {error.strerror}") from None
+
+
+def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:
+    """Returns the number of rows."""
+    with staged(path) as partial, partial.open("wb") as file:
+
+        def write_header(rows: int) -> None:
+            # NumPy pads it so that the first axis can grow in place.
+            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+            np.lib.format.write_array_header_1_0(file, header)
+
+        write_header(count := 0)
+        for block in blocks:
+            file.write(block.astype("<f4").tobytes())
+            count += len(block)
+        file.seek(0)
+        write_header(count)
+    return count

@@ -1,0 +1,112 @@
+"""`Predictor`: a trained model's face in Python."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from minbert_fast.errors import InputError, TruncationWarning
+from minbert_fast.inference.export import export_task
+from minbert_fast.inference.runner import Runner, Texts, chunks
+from minbert_fast.inference.search import Neighbours, nearest
+from minbert_fast.tasks.builtin import TASKS
+
+# Strings for a task of one text, and pairs of strings for a task of two.
+Examples = Iterable[str] | Iterable[Sequence[str]]
+
+
+class Predictor:
+    """The `model/` folder of a run. `task` may be left out where the model has only one."""
+
+    def __init__(
+        self,
+        folder: str | PathLike[str],
+        *,
+        device: torch.device | str | None = None,
+        precision: str = "fp32",
+    ) -> None:
+        self._runner = Runner(Path(folder), device, precision)
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self._runner.model.specs)
+
+    def predict(self, examples: Examples, task: str | None = None) -> np.ndarray:
+        """Each example's class or score."""
+        return self._read(self._runner.predictions, examples, self._runner.choose(task))
+
+    def probabilities(self, examples: Examples, task: str | None = None) -> np.ndarray:
+        """[examples, classes]"""
+        if self._runner.loss(task := self._runner.choose(task)).reads_a_score:
+            raise InputError(f"the {task} head gives a score, not probabilities; use predict")
+        return self._read(self._runner.probabilities, examples, task)
+
+    def evaluate(
+        self, examples: Examples, labels: Iterable[float], task: str | None = None
+    ) -> dict[str, float]:
+        """The number of examples, their accuracy or Pearson correlation, and their mean loss."""
+        task = self._runner.choose(task)
+        texts, values = list(_checked(examples, TASKS[task].is_pair)), []
+        for index, label in enumerate(labels):
+            if (value := TASKS[task].labels.parse(str(label))) is None:
+                raise InputError(f"label {index} is {label!r}; expected {TASKS[task].labels}")
+            values.append(value)
+        if not texts or len(texts) != len(values):
+            raise InputError(f"got {len(texts)} examples and {len(values)} labels")
+        result = self._runner.evaluate(task, zip(texts, values, strict=True))
+        self._warn(stacklevel=3)
+        return result
+
+    def embed(self, texts: Iterable[str], task: str | None = None) -> np.ndarray:
+        """[texts, hidden size], pooled as `task` does."""
+        runner, pooling = self._runner, self._runner.pooling(task)
+        parts = [np.empty((0, runner.width), np.float32)]
+        for chunk in chunks(_checked(texts, are_pairs=False)):
+            parts.append(runner.vectors(pooling, [text for (text,) in chunk]))
+        self._warn(stacklevel=3)
+        return np.concatenate(parts)
+
+    def search(
+        self,
+        queries: Iterable[str],
+        vectors: np.ndarray | str | PathLike[str],
+        top: int = 10,
+        task: str | None = None,
+    ) -> Neighbours:
+        """The rows of `vectors` nearest to each query, and their cosines. `vectors` is what `embed`
+        gave, or its .npy file, which is read a block at a time."""
+        return nearest(self.embed(queries, task), vectors, top)
+
+    def export(self, folder: str | PathLike[str], task: str | None = None) -> str:
+        """Saves a task as a stock model. Returns a program that uses it."""
+        return export_task(self._runner.saved, self._runner.choose(task), Path(folder))
+
+    def _read(
+        self, read: Callable[[str, torch.Tensor], np.ndarray], examples: Examples, task: str
+    ) -> np.ndarray:
+        parts = [read(task, self._runner.outputs(task, []))]
+        for chunk in chunks(_checked(examples, TASKS[task].is_pair)):
+            parts.append(read(task, self._runner.outputs(task, chunk)))
+        self._warn(stacklevel=4)
+        return np.concatenate(parts)
+
+    def _warn(self, stacklevel: int) -> None:
+        for note in self._runner.take_notes():
+            warnings.warn(f"minbert_fast: {note}", TruncationWarning, stacklevel=stacklevel)
+
+
+def _checked(examples: Any, are_pairs: bool) -> Iterator[Texts]:
+    """Stripped, as the texts of a file are in training."""
+    wanted = "a pair of strings" if are_pairs else "a string"
+    if isinstance(examples, str):
+        raise InputError(f"expected a list, with {wanted} for each example; got one string")
+    for index, example in enumerate(examples):
+        is_row = are_pairs and isinstance(example, tuple | list | np.ndarray)
+        texts = list(example) if is_row else [example]
+        if len(texts) != 1 + are_pairs or not all(isinstance(text, str) for text in texts):
+            raise InputError(f"example {index} is {example!r:.60}; expected {wanted}")
+        yield [text.strip() for text in texts]

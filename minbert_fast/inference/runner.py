@@ -1,0 +1,119 @@
+"""Runs a saved model on texts, a chunk at a time, so that memory stays flat."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
+from minbert_fast.data.tokens import Sequences, tokenise
+from minbert_fast.errors import InputError
+from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.tasks.heads import HEADS
+from minbert_fast.tasks.losses import Loss
+from minbert_fast.tasks.metrics import RunningScore
+from minbert_fast.tasks.saving import load_model
+
+Item = TypeVar("Item")
+Texts = Sequence[str]  # Of one example.
+
+_CHUNK = 512
+_PRECISIONS = ("fp32", "bf16")
+
+
+def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, _CHUNK)):
+        yield chunk
+
+
+class Runner:
+    def __init__(self, folder: Path, device: torch.device | str | None, precision: str) -> None:
+        if precision not in _PRECISIONS:
+            raise InputError(f"precision is {precision!r}; expected {' or '.join(_PRECISIONS)}")
+        self.saved = load_model(folder.expanduser())
+        self.model = self.saved.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._is_bf16, self._truncated = precision == "bf16", 0
+
+    @property
+    def width(self) -> int:
+        return self.model.bert.config.hidden_size
+
+    def choose(self, task: str | None) -> str:
+        tasks = list(self.model.specs)
+        if task is None and len(tasks) == 1:
+            return tasks[0]
+        if task is None or task not in tasks:
+            fault = "name a task" if task is None else f"the model has no task {task}"
+            raise InputError(f"{fault}; it has {', '.join(tasks)}")
+        return task
+
+    def loss(self, task: str) -> Loss:
+        return self.model.specs[task].build_loss(task)
+
+    def pooling(self, task: str | None) -> str:
+        """By default a bi-encoder's, and first of all one that compares the vectors themselves."""
+        if task is not None:
+            return self.model.specs[self.choose(task)].pooling
+        specs = [spec for spec in self.model.specs.values() if HEADS[spec.head].separate]
+        specs.sort(key=lambda spec: HEADS[spec.head].has_layers)
+        return specs[0].pooling if specs else "mean"
+
+    def outputs(self, task: str, examples: Sequence[Texts]) -> Tensor:
+        """The head's logits or score for each example."""
+        if not examples:
+            return torch.empty(0, self.loss(task).outputs)
+        columns = [list(column) for column in zip(*examples, strict=True)]
+        is_separate = HEADS[self.model.specs[task].head].separate
+        groups = [[column] for column in columns] if is_separate else [columns]
+        return self._run(partial(self.model.outputs, task), groups)
+
+    def predictions(self, task: str, outputs: Tensor) -> np.ndarray:
+        predictions = self.loss(task).predict(outputs)
+        return (predictions.long() if TASKS[task].labels.are_classes else predictions).numpy()
+
+    def probabilities(self, task: str, outputs: Tensor) -> np.ndarray:
+        """[examples, classes], or no columns where the head gives a score."""
+        loss = self.loss(task)
+        return (
+            outputs[:, :0] if loss.reads_a_score else loss.class_logits(outputs).softmax(1)
+        ).numpy()
+
+    def vectors(self, pooling: str, texts: list[str]) -> np.ndarray:
+        return self._run(lambda each: self.model.pool([(each[0], pooling)])[0], [[texts]]).numpy()
+
+    def evaluate(self, task: str, examples: Iterable[tuple[Texts, float]]) -> dict[str, float]:
+        score, total_loss = RunningScore(task), 0.0
+        for chunk in chunks(examples):
+            texts, values = zip(*chunk, strict=True)
+            outputs, labels = self.outputs(task, texts), np.array(values)
+            score.add(labels, self.predictions(task, outputs))
+            total_loss += self.loss(task)(outputs, torch.from_numpy(labels).float()).sum().item()
+        count = score.count
+        return {"examples": count, TASKS[task].metric: score.value, "loss": total_loss / count}
+
+    def take_notes(self) -> list[str]:
+        """About the texts since the last call."""
+        count, self._truncated = self._truncated, 0
+        cut = f"cut {count} text{'s' * (count > 1)} to {self.saved.max_length} tokens"
+        return [cut] if count else []
+
+    def _run(
+        self, compute: Callable[[list[Sequences]], Tensor], groups: list[list[list[str]]]
+    ) -> Tensor:
+        """Each group of columns makes one sequence for each row."""
+        inputs = [tokenise(self.saved.tokenizer, each, self.saved.max_length) for each in groups]
+        self._truncated += sum(each.truncated for each in inputs)
+        lengths, kind = np.sum([each.lengths for each in inputs], axis=0), self.model.device.type
+        budget = BATCH_TOKENS.get(kind, BATCH_TOKENS["cpu"])
+        with torch.no_grad(), torch.autocast(kind, torch.bfloat16, self._is_bf16):
+            parts = [
+                compute([each.take(rows) for each in inputs]).float()
+                for rows in by_token_budget(np.arange(len(lengths)), lengths, budget)
+            ]
+        return torch.cat(parts).cpu()
