@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
-from minbert_fast.bench import kernels, optimizers, steps, trainer
+from minbert_fast.bench import kernels, libraries, optimizers, steps, trainer
 from minbert_fast.bench.case import Case, Setup
 from minbert_fast.bench.duel import MissingPeer, run_duel
 from minbert_fast.bench.lengths import SST
@@ -14,7 +14,7 @@ from minbert_fast.errors import InputError
 
 
 def choose_cases(results: Results, only: str = "") -> list[Case]:
-    setup, modules = results.setup, [steps, optimizers, kernels]
+    setup, modules = results.setup, [steps, optimizers, kernels, libraries]
     if absent := [name for name in trainer.MODULES if find_spec(name) is None]:
         results.missing[trainer.SUBJECT] = f"not installed: {', '.join(absent)}"
     else:

@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import transformers
 
 from minbert_fast.bench import steps
 from minbert_fast.bench.case import Case, Setup, Work
 from minbert_fast.bench.lengths import SST
+from minbert_fast.bench.synthetic import write_model
 
-_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 # What it needs beyond the drop-in.
 MODULES = ("deepspeed", "duckdb", "hjson", "pydantic", "tensorboard")
 SUBJECT = "the training command"
@@ -47,13 +46,7 @@ def _command(setup: Setup, lengths: np.ndarray) -> Work:
 
 
 def _write_model_and_data(folder: Path, setup: Setup, lengths: np.ndarray) -> None:
-    """Random weights, and sentences whose every word is one token."""
-    transformers.logging.disable_progress_bar()
-    config, rng = setup.model_config(), np.random.default_rng(0)
-    words = np.array([f"w{index}" for index in range(config.vocab_size - len(_SPECIAL_TOKENS))])
-    vocabulary = {word: index for index, word in enumerate([*_SPECIAL_TOKENS, *words.tolist()])}
-    transformers.BertTokenizer(vocabulary).save_pretrained(folder)
-    transformers.BertModel(config).save_pretrained(folder)
-    rows = [f"{' '.join(rng.choice(words, n - 2))}\t{n % 5}" for n in lengths.flat]
+    texts = write_model(folder, setup.model_config(), lengths)
+    rows = [f"{text}\t{index % 5}" for index, text in enumerate(texts)]
     for split in ("train", "dev"):
         (folder / f"ids-sst-{split}.csv").write_text("\n".join(["sentence\tsentiment", *rows]))
