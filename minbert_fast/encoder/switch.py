@@ -118,9 +118,10 @@ def _may_read_padding(holder: nn.Module, is_stock: bool) -> bool:
     return kind not in _SENTENCE_HEADS and not (is_stock and kind in _TOKEN_HEADS)
 
 
-def _switch(module: Any) -> None:
+def _switch(module: nn.Module) -> None:
     if not _is_switched(module):
-        module.__class__ = _switched(type(module))
+        original: Any = type(module)
+        module.__class__ = _switched(original)
 
 
 @cache

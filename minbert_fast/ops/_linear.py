@@ -98,6 +98,15 @@ def _forward(
     return _product(x, weights, precision, _allocate(x, precision, weights), bias)
 
 
+def _few_rows_in_use(grad: Tensor) -> Tensor | None:
+    """The rows that are not zero, if they are few. A head that reads only [CLS], or only masked
+    words, leaves the last layer such a gradient, though it was given every row."""
+    if 2 * int(grad[:, 0].count_nonzero()) > len(grad):
+        return None
+    rows = ((grad.amax(1) != 0) | (grad.amin(1) != 0)).nonzero().squeeze(1)
+    return rows if 0 < 2 * len(rows) <= len(grad) else None
+
+
 def _allocate_input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     return memory.empty(grad, (grad.shape[0], weights[0].shape[1]), dtype)
 
@@ -105,7 +114,11 @@ def _allocate_input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.d
 @op("linear_input_backward", _allocate_input_gradient)
 def _input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     out = _allocate_input_gradient(grad, weights, dtype)
-    return _product(grad, weights, grad.dtype, out, transposed=(False, True))
+    if (rows := _few_rows_in_use(grad)) is None:
+        return _product(grad, weights, grad.dtype, out, transposed=(False, True))
+    few = _allocate_input_gradient(grad := grad.index_select(0, rows), weights, dtype)
+    _product(grad, weights, grad.dtype, few, transposed=(False, True))
+    return out.zero_().index_copy_(0, rows, few)
 
 
 def _allocate_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,6 +128,8 @@ def _allocate_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Te
 @op("linear_weight_backward", _allocate_weight_gradient)
 def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     out = _allocate_weight_gradient(grad, x, dtype)
+    if (rows := _few_rows_in_use(grad)) is not None:
+        grad, x = grad.index_select(0, rows), x.index_select(0, rows)
     return _product(grad, [x], grad.dtype, out, transposed=(True, True))
 
 

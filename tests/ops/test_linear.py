@@ -23,6 +23,26 @@ def test_on_every_back_end(target, parts):
     assert_matches(joined, formula, [target.randn(19, 40), *parameters])
 
 
+@pytest.mark.parametrize("rows", [[], [18], [0, 7, 8], list(range(12))])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_gradient_that_is_zero_but_for_some_rows(target, rows, sign):
+    def backward(out):
+        grad = torch.zeros_like(out)
+        grad[rows, -3:] = sign
+        out.backward(grad)
+
+    inputs = [target.randn(*shape) for shape in [(19, 40), (24, 40), (24,)]]
+    assert_matches(joined, formula, inputs, backward)
+
+
+def test_a_nan_in_a_gradient_of_few_rows_is_not_skipped():
+    x, weight = (torch.ones(n, 5, requires_grad=True) for n in (9, 4))
+    grad = torch.zeros(9, 4)
+    grad[1, 2], grad[3, 1] = 1, torch.nan
+    linear(x, [weight]).backward(grad)
+    assert x.grad[3].isnan().all() and weight.grad[1].isnan().all()
+
+
 def test_strided_inputs_and_gradient():
     x, weight, bias = torch.randn(40, 9).T, torch.randn(40, 7).T, torch.randn(14)[::2]
     assert_matches(joined, formula, [each.to(BF16) for each in (x, weight, bias)], summed)
