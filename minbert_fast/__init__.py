@@ -1,7 +1,7 @@
 """Fine-tune a stock BERT faster, with the same results.
 
-The public surface is the names in `__all__` and in `minbert_fast.ops.__all__`. Every other module
-is private, and may change in any release.
+The public surface is the names in `__all__`, here and in `minbert_fast.ops` and
+`minbert_fast.extend`. Every other module is private, and may change in any release.
 """
 
 from importlib import import_module

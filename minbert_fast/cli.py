@@ -21,6 +21,11 @@ app = typer.Typer(help="Fine-tune a stock BERT, fast.", no_args_is_help=True, **
 launched = typer.Typer(**_PLAIN)  # type: ignore[arg-type]
 
 
+@app.callback()
+def _print_utf8() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+
+
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
@@ -33,14 +38,45 @@ def _one_line_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+class _Kind(StrEnum):
+    classes = "classes"
+    ordered = "ordered"
+    score = "score"
+
+
+_File = Annotated[Path, Argument(metavar="FILE")]
+_Texts = Annotated[
+    list[str] | None,
+    Option("--text", metavar="COLUMN", help="Twice for a pair. Default: one with a usual name."),
+]
+_Label = Annotated[str | None, Option(metavar="COLUMN", help="Default: one with a usual name.")]
+_KindFlag = Annotated[_Kind | None, Option(help="Of the labels. Default: as they look.")]
+
+
 @app.command()
 @launched.command()
 def train(
+    train_file: Annotated[
+        str | None, Option("--train", metavar="FILE", help="A task of your own.")
+    ] = None,
+    dev: Annotated[
+        str | None, Option(metavar="FILE", help="Default: a tenth of --train is set aside.")
+    ] = None,
+    texts: _Texts = None,
+    label: _Label = None,
+    kind: _KindFlag = None,
+    task: Annotated[
+        str, Option(metavar="NAME", help="The task that the five flags above describe.")
+    ] = "task",
     config: Annotated[
         Path | None, Option(metavar="FILE", help="A DeepSpeed config; ours is its minbert section.")
     ] = None,
     data: Annotated[
-        str | None, Option(metavar="DIR", help="The tasks' files. Default: a tiny bundled sample.")
+        str | None,
+        Option(
+            metavar="DIR",
+            help="SST-5, Quora and STS. Default, without --train: a tiny bundled sample.",
+        ),
     ] = None,
     model: Annotated[
         str | None,
@@ -65,7 +101,11 @@ def train(
     ] = None,
     local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0,
 ) -> None:
-    """Fine-tune BERT on SST-5, Quora and STS at once."""
+    """Fine-tune BERT on your tasks, or on SST-5, Quora and STS at once."""
+    from minbert_fast.training.stopping import Stopped, StopRequests
+
+    stop_requests = StopRequests()  # Before the slow imports.
+
     from minbert_fast.training.config import load_config
     from minbert_fast.training.job import prepare
     from minbert_fast.training.loop import Trainer
@@ -74,10 +114,49 @@ def train(
     ranks = Ranks.from_environment()
     with _one_line_errors(), ranks.disconnecting():
         flags = {"data": data, "model": model, "max_steps": max_steps}
-        loaded = load_config(config, assignments or (), flags, ranks.count)
-        results = Trainer(prepare(loaded, output, resume, ranks)).run()
+        own = {"train": train_file, "dev": dev, "text": texts, "label": label, "kind": kind}
+        loaded = load_config(config, assignments or (), flags, ranks.count, (task, own))
+        results, status = None, 0
+        try:
+            results = Trainer(prepare(loaded, output, resume, ranks), stop_requests).run()
+        except Stopped as stop:
+            status = stop.exit_status
     if results:
         print(json.dumps({key: results[key] for key in ("dev", "train")}))
+    raise typer.Exit(status)
+
+
+@app.command()
+def inspect(
+    file: _File,
+    texts: _Texts = None,
+    label: _Label = None,
+    kind: _KindFlag = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Read it as sst, quora or sts.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="Also count in this model's tokens.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how a file is read: its columns, labels and lengths, and the rows left out."""
+    from minbert_fast.tasks.inspection import as_text, inspect_file
+
+    with _one_line_errors():
+        found = inspect_file(file, task, texts, label, kind, model)
+    print(json.dumps(found) if as_json else as_text(found))
+
+
+@app.command()
+def download(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Fetch SST-5, QQP and STS-B from the Hugging Face Hub, into a folder that --data takes."""
+    from minbert_fast.tasks.download import download
+
+    with _one_line_errors():
+        counts, notes = download(folder)
+    print(*notes, sep="\n", file=sys.stderr)
+    print(json.dumps(counts))
 
 
 @app.command()
@@ -95,22 +174,24 @@ class _Precision(StrEnum):
 
 
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder.")]
-_File = Annotated[Path, Argument(metavar="FILE")]
-_Task = Annotated[
-    str | None, Option(metavar="NAME", help="sst, quora or sts. Default: the model's only task.")
-]
+_Task = Annotated[str | None, Option(metavar="NAME", help="Default: the model's only task.")]
 _PrecisionFlag = Annotated[_Precision, Option(help="bf16 is faster where the hardware has it.")]
 
 
 @app.command()
 def evaluate(
-    model: _Model, file: _File, task: _Task = None, precision: _PrecisionFlag = _Precision.fp32
+    model: _Model,
+    file: _File,
+    task: _Task = None,
+    texts: _Texts = None,
+    label: _Label = None,
+    precision: _PrecisionFlag = _Precision.fp32,
 ) -> None:
     """Score a trained model on a labelled file. Prints JSON."""
     from minbert_fast.inference import commands
 
     with _one_line_errors():
-        print(json.dumps(commands.evaluate(model, file, task, precision.value)))
+        print(json.dumps(commands.evaluate(model, file, task, texts, label, precision.value)))
 
 
 @app.command()
@@ -118,6 +199,7 @@ def predict(
     model: _Model,
     file: _File,
     task: _Task = None,
+    texts: _Texts = None,
     submission: Annotated[
         bool, Option("--submission", help="Print the format that Stanford's CS224N grades.")
     ] = False,
@@ -127,7 +209,7 @@ def predict(
     from minbert_fast.inference import commands
 
     with _one_line_errors():
-        commands.predict(model, file, task, precision.value, submission)
+        commands.predict(model, file, task, texts, precision.value, submission)
 
 
 @app.command()
@@ -135,9 +217,14 @@ def embed(
     model: _Model,
     file: _File,
     output: Annotated[Path, Option(metavar="FILE", help="The .npy file to write.")],
-    column: Annotated[
+    text: Annotated[
         str | None,
-        Option(metavar="NAME", help="Default: sentence or text; for a .txt file, each line."),
+        Option(
+            "--text",
+            "--column",
+            metavar="COLUMN",
+            help="Default: one with a usual name; for a .txt file, each line.",
+        ),
     ] = None,
     task: Annotated[str | None, Option(metavar="NAME", help="Pool as this task does.")] = None,
     precision: _PrecisionFlag = _Precision.fp32,
@@ -146,7 +233,7 @@ def embed(
     from minbert_fast.inference import commands
 
     with _one_line_errors():
-        print(json.dumps(commands.embed(model, file, output, column, task, precision.value)))
+        print(json.dumps(commands.embed(model, file, output, text, task, precision.value)))
 
 
 @app.command()

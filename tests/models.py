@@ -60,6 +60,11 @@ def save_tiny_roberta(folder):
     return folder
 
 
+def same_prediction(expected):
+    """Equals a class exactly, and a score up to rounding."""
+    return pytest.approx(expected, rel=1e-4) if isinstance(expected, float) else expected
+
+
 def sample_rows(name):
     """The last columns of a bundled file: its texts and its label."""
     header, *lines = (SAMPLE / name).read_text().splitlines()

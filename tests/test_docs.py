@@ -3,12 +3,16 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+from minbert_fast import Predictor
+from minbert_fast.errors import InputError
 from tests.inference.saved import save_untrained
-from tests.models import BERT_BASE, ROOT
-from tests.training.jobs import Run
+from tests.models import BERT_BASE, ROOT, SAMPLE
+from tests.training.jobs import Run, launch
 
 
 def examples(page, pattern):
@@ -36,6 +40,31 @@ def test_the_prediction_example(run_folder, monkeypatch):
     (program,), names = examples("predicting.md", r"```python\n(.*?)```"), {}
     exec(program, names)
     assert names["rows"].shape == (1, 2)
+
+
+def test_the_config_of_own_tasks(tiny_bert, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("minbert_fast.report.page.write_page", lambda folder: None)
+    rows = [f"film {i},{('bad', 'fair', 'good')[i % 3]},a dog,{i % 7 * 10}" for i in range(30)]
+    for name in ("reviews.csv", "matches.csv", "matches-dev.csv"):
+        (tmp_path / name).write_text("\n".join(["body,verdict,title,percent", *rows]))
+    (config,) = examples("tasks.md", r"```json\n(.*?)```")
+    (path := tmp_path / "example.json").write_text(config)
+    run = Run(tiny_bert, tmp_path / "run", config=path).train()
+    assert list(run.metrics["dev"]) == ["reviews", "matches", "overall"]
+
+
+def test_a_script_with_its_own_head_and_loss(tiny_bert, tmp_path):
+    (program,) = examples("tasks.md", r"```python\n(.*?)```")
+    (script := tmp_path / "mine.py").write_text(program)
+    own = {"minbert.tasks.sts.head": "distance", "minbert.tasks.sst.loss": "focal"}
+    run = Run(tiny_bert, tmp_path / "run", own)
+    assert (done := launch(1, script, "train", *run.flags)).returncode == 0, done.stderr
+    with pytest.raises(InputError, match="uses the loss focal, which is not built in"):
+        Predictor(run.output / "model")
+    arguments = ["predict", run.output / "model", SAMPLE / "sts-dev.csv", "--task=sts"]
+    printed = subprocess.check_output([sys.executable, script, *arguments])
+    assert printed.count(b"\n") == 1 + run.metrics["dev"]["sts"]["examples"]
 
 
 @pytest.fixture

@@ -1,107 +1,179 @@
-"""Streams a delimited file as records of text, each with the line that it came from."""
+"""Streams a file of any format as records of text, each with the line that it came from."""
 
+import csv
+import json
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
 
+from minbert_fast.data.text import filled_lines, reading, text_lines
 from minbert_fast.errors import InputError, first_line
 
+_OPENING_LINES = 30  # Where a header may be.
+_LONGEST_HEADER = 100_000  # Below the csv module's own limit.
+_SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_ONE_JSON_VALUE = re.compile(r'\s*(\[\s*\{\s*"|[\[{\s]+$)')  # As its first line.
+_NO_SEPARATOR = "\x1f"
 # By default DuckDB samples the file, guesses at comments and titles, and drops rows silently.
-_OPTIONS = """all_varchar=true, sample_size=-1, comment='', skip=0, header=false,
-    store_rejects=true, hive_partitioning=false"""
-_NO_SEPARATOR = ", delim='\x1f'"
+_OPTIONS = """sample_size=-1, comment='', skip=0, header=false, store_rejects=true,
+    hive_partitioning=false"""
 # Past the limit DuckDB spills to disk, so memory does not grow with the file.
-_DATABASE: dict[str, Any] = {"memory_limit": "128MB", "threads": 1}
+_DATABASE: dict[str, Any] = {"memory_limit": "256MB", "threads": 1}
 _ROWS_PER_FETCH = 2048
 
 
 class Record(NamedTuple):
-    line: int
-    cells: tuple[str | None, ...] | None  # None where it has too many or too few fields.
+    line: int  # In Parquet, the row's number from 1.
+    cells: tuple[str | None, ...] | None  # None where it is malformed.
 
 
-def text_lines(path: Path) -> Iterator[str]:
-    """With every kind of line ending as a newline."""
-    count = 0
+class Table(NamedTuple):
+    form: str
+    header_line: int
+    names: list[str]
+    records: Callable[[], Iterator[Record]]
+
+
+def possible_tables(path: Path) -> Iterator[Table]:
+    """The ways to read a file, whatever its suffix. A title may stand above a delimited file's
+    header, so each opening line is offered as one."""
+    if path.is_fifo() or path.is_char_device():
+        raise InputError(f"{path} is a pipe, and is read more than once; save it to a file first")
+    with reading(path), path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet:
+        with _parquet(path) as (database, link):
+            names = [
+                row[0]
+                for row in database.execute("describe from read_parquet(?)", [link]).fetchall()
+            ]
+        yield Table("Parquet", 0, names, partial(_parquet_records, path))
+        return
+    opening = list(islice(filled_lines(path), _OPENING_LINES))
+    if opening and _ONE_JSON_VALUE.match(opening[0][1]):
+        raise InputError(f"{path}: it is one JSON value; save it as JSON Lines, an object a line")
+    if keys := list(dict.fromkeys(key for _, line in opening for key in _object(line) or ())):
+        yield Table("JSON Lines", opening[0][0], keys, partial(_json_records, path, keys))
+    starts = [line[:_LONGEST_HEADER] for _, line in opening]
+    for index, ((number, _), line) in enumerate(zip(opening, starts, strict=True)):
+        present = sorted(filter(line.count, _SEPARATORS), key=line.count, reverse=True)
+        for separator in present or [_NO_SEPARATOR]:
+            names = _names(starts[index:], separator)
+            form = f"separated by {_SEPARATORS[separator]}" if present else "one column"
+            records = partial(_delimited_records, path, number, separator, len(names))
+            yield Table(form, number, names, records)
+
+
+def _names(lines: list[str], separator: str) -> list[str]:
+    """Those in the first line, less empty ones at its end that no row has a field for."""
+    rows = (next(csv.reader([x], delimiter=separator, skipinitialspace=True)) for x in lines)
+    if not (names := next(rows))[-1]:
+        widest = max(map(len, rows), default=1)
+        while len(names) > widest and not names[-1]:
+            names.pop()
+    return names
+
+
+def _object(line: str) -> dict[str, Any] | None:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            for line in file:
-                count += 1
-                yield line
-    except FileNotFoundError:
-        raise InputError(f"{path}: no such file") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        number = count + 1 + error.object.count(b"\n", 0, error.start)
-        raise InputError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8") from None
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
-def read_text(path: Path) -> str:
-    return "".join(text_lines(path))
+def _json_records(path: Path, keys: list[str]) -> Iterator[Record]:
+    def text(value: Any) -> str | None:
+        is_text = isinstance(value, str | None)
+        return value if is_text else json.dumps(value, ensure_ascii=False)
+
+    for number, line in filled_lines(path):
+        found = _object(line)
+        yield Record(number, None if found is None else tuple(text(found.get(k)) for k in keys))
 
 
-def read_lines(path: Path) -> list[str]:
-    """A plain text file's lines, without the blank ones."""
-    if lines := list(filter(None, map(str.strip, text_lines(path)))):
-        return lines
-    raise InputError(f"{path}: no text in it")
-
-
-def opening_lines(path: Path, count: int = 5) -> list[str]:
-    """Where a header may be: the first few that are not blank, in lower case."""
-    return list(islice(filter(None, (line.strip().lower() for line in text_lines(path))), count))
-
-
-def read_records(path: Path, only_column: str | None = None) -> Iterator[Record]:
-    """A header that is just `only_column` means that commas and tabs are part of the text."""
+@contextmanager
+def _database(path: Path, advice: str) -> Iterator[tuple[Any, Path]]:
+    """With a plain name for the file, since DuckDB reads brackets in one as a pattern."""
     with (
+        reading(path),
         tempfile.TemporaryDirectory() as scratch,
         duckdb.connect(config={**_DATABASE, "temp_directory": scratch}) as database,
     ):
-        # DuckDB gets a copy, as it refuses a file with mixed line endings.
-        with (copy := Path(scratch, "copy")).open("w", encoding="utf-8") as file:
-            file.writelines(text_lines(path))
-        is_single = any(line.strip('"') == only_column for line in opening_lines(copy))
+        database.execute("set enable_progress_bar = false")  # It would print among the results.
+        alias = Path(scratch, "input")
         try:
-            _load(database, str(copy), _OPTIONS + _NO_SEPARATOR * is_single)
+            yield database, alias
         except duckdb.Error as error:
-            cause = first_line(error).replace(str(copy), path.name)
-            raise InputError(
-                f"{path} does not read as a table ({cause}); check its separators and quotes"
-            ) from None
-        rows = _fetch(database, "select * from rows")
-        rejects = _fetch(database, "select * from rejects")
-        yield from _in_order(text_lines(copy), rows, rejects)
+            cause = first_line(error).replace(str(alias), path.name)
+            raise InputError(f"{path} does not read as a table ({cause}); {advice}") from None
 
 
-def _load(database: Any, name: str, options: str) -> None:
-    # It may take apostrophes for quotes, and join the rows between two of them.
-    if database.execute(f"select Quote from sniff_csv(?, {options})", [name]).fetchone() == ("'",):
-        options += """, quote='"'"""
-    database.execute(f"create table rows as from read_csv(?, {options})", [name])
-    database.execute(
-        "create table rejects as select line, first(csv_line) from reject_errors "
-        "group by line order by line"
-    )
+@contextmanager
+def _parquet(path: Path) -> Iterator[tuple[Any, str]]:
+    with _database(path, "it may be cut short") as (database, link):
+        link.symlink_to(path.resolve())
+        yield database, str(link)
 
 
-def _fetch(database: Any, query: str) -> Iterator[Any]:
-    cursor = database.cursor().execute(query)
+def _parquet_records(path: Path) -> Iterator[Record]:
+    with _parquet(path) as (database, link):
+        rows = _fetch(database, "select columns(*)::varchar from read_parquet(?)", link)
+        yield from (Record(number, row) for number, row in enumerate(rows, 1))
+
+
+def _delimited_records(path: Path, header: int, separator: str, width: int) -> Iterator[Record]:
+    with _database(path, "check its separators and quotes") as (database, copy):
+        columns = {f"c{index}": "varchar" for index in range(width)}
+        # A copy, as DuckDB refuses mixed line endings and empty columns, and a title misleads it.
+        with copy.open("w", encoding="utf-8") as file:
+            file.write(f"{separator.join(columns)}\n")
+            file.writelines(islice(text_lines(path), header, None))
+        options = f"{_OPTIONS}, delim='{separator}', columns={columns}"
+        quote = database.execute(f"select Quote from sniff_csv(?, {options})", [str(copy)])
+        # It may take apostrophes for quotes, and join the rows between two of them.
+        options += """, quote='"'""" * (quote.fetchone() == ("'",))
+        kept = "quoted"
+        rows, rejects = _load(database, copy, kept, options)
+        if separator == "\t" and rows + rejects < sum(1 for _ in filled_lines(copy)):
+            # Stray quotes in two rows would join them, and all between, into one field.
+            literal = f"{_OPTIONS}, delim='\t', columns={columns}, quote='', escape=''"
+            plain_rows, plain_rejects = _load(database, copy, "plain", literal)
+            kept = "plain" if plain_rows > rows and plain_rejects <= rejects else kept
+        refused = f"select line, first(csv_line) from {kept}_errors group by line order by line"
+        found = _fetch(database, f"from {kept}"), _fetch(database, refused)
+        yield from islice(_in_order(text_lines(copy), header - 1, *found), 1, None)
+
+
+def _load(database: Any, file: Path, name: str, options: str) -> tuple[int, int]:
+    """Returns the numbers of rows and of rejects."""
+    options += f", rejects_table='{name}_rejects', rejects_scan='{name}_scans'"
+    database.execute(f"create table {name} as from read_csv(?, {options})", [str(file)])
+    # A temporary table is seen by one cursor only.
+    database.execute(f"create table {name}_errors as select line, csv_line from {name}_rejects")
+    counts = f"(select count(*) from {name}), (select count(distinct line) from {name}_errors)"
+    return database.execute(f"select {counts}").fetchone()
+
+
+def _fetch(database: Any, query: str, *parameters: str) -> Iterator[Any]:
+    cursor = database.cursor().execute(query, parameters)
     while rows := cursor.fetchmany(_ROWS_PER_FETCH):
         yield from rows
 
 
 def _in_order(
-    lines: Iterator[str], rows: Iterator[Any], rejects: Iterator[Any]
+    lines: Iterator[str], line: int, rows: Iterator[Any], rejects: Iterator[Any]
 ) -> Iterator[Record]:
     """DuckDB numbers records, not lines. A quoted field may span lines, and a blank line is a
     record that gives no row, or in a table of one column an empty one."""
-    line, row, reject = 0, next(rows, None), next(rejects, None)
+    row, reject = next(rows, None), next(rejects, None)
     for number, text in enumerate(lines, 1):
         line, content = line + 1, ""
         if reject and reject[0] == number:

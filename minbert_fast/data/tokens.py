@@ -1,7 +1,7 @@
 """Tokenised texts in flat arrays, and packed batches of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -23,7 +23,8 @@ class Sequences:
     ids: np.ndarray
     types: np.ndarray
     lengths: np.ndarray
-    truncated: int = 0
+    # Whether each was cut to fit. Empty in a batch.
+    cut: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -60,7 +61,7 @@ def join(parts: Sequence[Sequences]) -> Sequences:
         np.concatenate([part.ids for part in parts]),
         np.concatenate([part.types for part in parts]),
         np.concatenate([part.lengths for part in parts]),
-        sum(part.truncated for part in parts),
+        np.concatenate([part.cut for part in parts]),
     )
 
 
@@ -75,7 +76,7 @@ def tokenise(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> S
                 np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int32),
                 np.fromiter(chain.from_iterable(each.type_ids for each in encodings), np.int8),
                 np.fromiter(map(len, encodings), np.int64),
-                truncated=sum(bool(each.overflowing) for each in encodings),
+                np.array([bool(each.overflowing) for each in encodings]),
             )
         )
     return join(parts)

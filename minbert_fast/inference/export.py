@@ -13,8 +13,8 @@ from torch import Tensor
 from minbert_fast.errors import InputError
 from minbert_fast.inference.output import staged
 from minbert_fast.tasks import heads
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.losses import Loss
+from minbert_fast.tasks.model import is_built_in
 from minbert_fast.tasks.saving import Saved
 
 # A stock classifier puts a layer and tanh between [CLS] and its output. With inputs scaled down by
@@ -36,6 +36,9 @@ Dense = tuple[Tensor, Tensor, str]  # Weight, bias and activation.
 def export_task(saved: Saved, task: str, folder: Path) -> str:
     """Returns a program that gets our predictions from the folder."""
     spec, head = saved.model.specs[task], saved.model.heads[task]
+    loss = spec.build_loss()
+    if not all(map(is_built_in, (type(head), loss.predict, loss.class_logits))):
+        raise InputError(f"{task} has no stock form: code of your own makes its predictions")
     if head.separate and head.has_layers:
         raise InputError(
             f"the {spec.head} head of {task} has no stock form: it is a layer over two texts' "
@@ -56,7 +59,7 @@ def export_task(saved: Saved, task: str, folder: Path) -> str:
 
 def _write_classifier(saved: Saved, task: str, folder: Path, name: str) -> str:
     bert, spec = saved.model.bert, saved.model.specs[task]
-    loss = spec.build_loss(task)
+    loss = spec.build_loss()
     weight, bias = _output_layer(saved.model.heads[task], loss)
     pooler = bert.pooler.dense.state_dict()
     if spec.pooling == "cls":
@@ -64,7 +67,7 @@ def _write_classifier(saved: Saved, task: str, folder: Path, name: str) -> str:
         pooler = {"weight": _SHRINK * torch.eye(width), "bias": torch.zeros(width)}
         weight = weight / _SHRINK
     config = copy.deepcopy(bert.config)
-    labels = ["score"] if loss.reads_a_score else [str(label) for label in range(len(bias))]
+    labels = ["score"] if loss.reads_a_score else loss.labels.names
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: index for index, label in enumerate(labels)}
     # Or `pipeline` and `CrossEncoder` would each put a sigmoid on a single output.
@@ -82,9 +85,10 @@ def _write_classifier(saved: Saved, task: str, folder: Path, name: str) -> str:
     hidden.load_state_dict(pooler)
     last.load_state_dict({"weight": weight, "bias": bias})
     stock.save_pretrained(folder)
-    if TASKS[task].is_pair:
+    if spec.task.is_pair:
         return _cross_encoder_program(name, loss)
-    reading = _rounded('result["score"]', loss) if loss.reads_a_score else 'int(result["label"])'
+    label = 'result["label"]' if loss.labels.values.dtype == object else 'int(result["label"])'
+    reading = _rounded('result["score"]', loss) if loss.reads_a_score else label
     return (
         "from transformers import pipeline\n\n"
         f'classify = pipeline("text-classification", {name}, truncation=True)\n'
@@ -95,16 +99,16 @@ def _write_classifier(saved: Saved, task: str, folder: Path, name: str) -> str:
 
 def _write_stack(saved: Saved, task: str, folder: Path, name: str) -> str:
     """Pooling and dense layers, which transformers' classifier cannot hold."""
-    head, loss = saved.model.heads[task], saved.model.specs[task].build_loss(task)
+    head, loss = saved.model.heads[task], saved.model.specs[task].build_loss()
     layers: Any = head.hidden
     dense = [(layer.weight, layer.bias, _GELU) for layer in layers]
     dense.append((*_output_layer(head, loss), _IDENTITY))
-    if TASKS[task].is_pair:
+    if saved.model.specs[task].task.is_pair:
         settings = {"model_type": "CrossEncoder", "activation_fn": _IDENTITY}
         _write_modules(saved, task, folder, dense, settings)
         return _cross_encoder_program(name, loss)
     _write_modules(saved, task, folder, dense, {})
-    reading = _rounded("float(outputs[0])", loss) if loss.reads_a_score else "int(outputs.argmax())"
+    reading = _reading("float(outputs[0])", "int(outputs.argmax())", loss)
     return (
         f"{_loading('SentenceTransformer', name)}"
         f"outputs = model.encode({_EXAMPLE[False]})\n"
@@ -113,7 +117,7 @@ def _write_stack(saved: Saved, task: str, folder: Path, name: str) -> str:
 
 
 def _write_bi_encoder(saved: Saved, task: str, folder: Path, name: str) -> str:
-    head, loss = saved.model.heads[task], saved.model.specs[task].build_loss(task)
+    head, loss = saved.model.heads[task], saved.model.specs[task].build_loss()
     is_cosine = isinstance(head, heads.Cosine)
     _write_modules(
         saved, task, folder, [], {"similarity_fn_name": "cosine" if is_cosine else "dot"}
@@ -124,17 +128,21 @@ def _write_bi_encoder(saved: Saved, task: str, folder: Path, name: str) -> str:
         score, is_positive = f"{loss.labels.top} * {fraction}", f"{fraction} > 0.5"
     else:
         score, is_positive = "similarity", "similarity > 0"
+    if (loss.labels.low, loss.labels.unit) != (0, 1):
+        score = f"{loss.labels.low} + {loss.labels.unit} * {score}"
     return (
         f"{_loading('SentenceTransformer', name)}"
         f"first, second = model.encode([{_EXAMPLE[True][1:-1]}])\n"
         "similarity = float(model.similarity(first, second))\n"
-        f"prediction = {_rounded(score, loss) if loss.reads_a_score else f'int({is_positive})'}"
+        f"prediction = {_reading(score, f'int({is_positive})', loss)}"
     )
 
 
 def _output_layer(head: Any, loss: Loss) -> tuple[Tensor, Tensor]:
-    """With a logit for each class, so that the best label is the prediction."""
+    """With a logit for each class, or the score on the labels' own scale."""
     weight, bias = head.output.weight.detach(), head.output.bias.detach()
+    if not loss.labels.are_classes:
+        return weight * loss.labels.unit, bias * loss.labels.unit + loss.labels.low
     return loss.class_logits(weight.T).T, loss.class_logits(bias)
 
 
@@ -186,7 +194,7 @@ def _loading(kind: str, name: str) -> str:
 
 
 def _cross_encoder_program(name: str, loss: Loss) -> str:
-    reading = _rounded("float(outputs)", loss) if loss.reads_a_score else "int(outputs.argmax())"
+    reading = _reading("float(outputs)", "int(outputs.argmax())", loss)
     return (
         f"{_loading('CrossEncoder', name)}"
         f"(outputs,) = model.predict([{_EXAMPLE[True]}])\n"
@@ -194,5 +202,17 @@ def _cross_encoder_program(name: str, loss: Loss) -> str:
     )
 
 
+def _reading(score: str, place: str, loss: Loss) -> str:
+    """An expression for the prediction, from one for the score and one for the best class."""
+    return _rounded(score, loss) if loss.reads_a_score else _class_at(place, loss)
+
+
 def _rounded(score: str, loss: Loss) -> str:
-    return f"min(max(round({score}), 0), {loss.labels.top})" if loss.labels.are_classes else score
+    if not loss.labels.are_classes:
+        return score
+    return _class_at(f"min(max(round({score}), 0), {loss.labels.top})", loss)
+
+
+def _class_at(place: str, loss: Loss) -> str:
+    classes = loss.labels.values.tolist()
+    return place if classes == list(range(len(classes))) else f"{classes!r}[{place}]"

@@ -22,15 +22,15 @@ _SUBMISSION_COLUMNS = {
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+@-]")
 
 
-def is_formula(text: str) -> bool:
-    """Whether a spreadsheet would compute it."""
-    return bool(_FORMULA.match(text))
+def as_text(cell: Any) -> Any:
+    """With a ' before it, where a spreadsheet would compute it."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 class PredictionTable:
-    def __init__(self, out: TextIO, classes: int) -> None:
-        self._writer, self._width = csv.writer(out, lineterminator="\n"), 1 + classes
-        self._writer.writerow(["id", "prediction", *(f"probability_{i}" for i in range(classes))])
+    def __init__(self, out: TextIO, classes: Sequence[str]) -> None:
+        self._writer, self._width = csv.writer(out, lineterminator="\n"), 1 + len(classes)
+        self._writer.writerow(["id", "prediction", *(f"probability_{name}" for name in classes)])
 
     def write(self, name: str, values: Sequence[Any] | None) -> None:
         """values: the prediction and then the probabilities."""
@@ -39,6 +39,8 @@ class PredictionTable:
 
 class Submission:
     def __init__(self, out: TextIO, task: str) -> None:
+        if task not in _SUBMISSION_COLUMNS:
+            raise InputError(f"--submission is for the course's tasks, and {task} is not one")
         self._out, self._task = out, task
         out.write(f"id \t {_SUBMISSION_COLUMNS[task]} \n")
 

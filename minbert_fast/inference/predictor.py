@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from minbert_fast.data.rows import Tally
 from minbert_fast.errors import InputError, TruncationWarning
 from minbert_fast.inference.export import export_task
-from minbert_fast.inference.runner import Runner, Texts, chunks
+from minbert_fast.inference.runner import Numbered, Runner, chunks
 from minbert_fast.inference.search import Neighbours, nearest
-from minbert_fast.tasks.builtin import TASKS
 
 # Strings for a task of one text, and pairs of strings for a task of two.
 Examples = Iterable[str] | Iterable[Sequence[str]]
@@ -35,6 +35,10 @@ class Predictor:
     def tasks(self) -> list[str]:
         return list(self._runner.model.specs)
 
+    def classes(self, task: str | None = None) -> list[int] | list[str]:
+        """In the order of the columns of `probabilities`. Empty for a score."""
+        return self._runner.task(self._runner.choose(task)).labels.values.tolist()
+
     def predict(self, examples: Examples, task: str | None = None) -> np.ndarray:
         """Each example's class or score."""
         return self._read(self._runner.predictions, examples, self._runner.choose(task))
@@ -50,10 +54,11 @@ class Predictor:
     ) -> dict[str, float]:
         """The number of examples, their accuracy or Pearson correlation, and their mean loss."""
         task = self._runner.choose(task)
-        texts, values = list(_checked(examples, TASKS[task].is_pair)), []
+        known = self._runner.task(task)
+        texts, values = list(_checked(examples, known.is_pair)), []
         for index, label in enumerate(labels):
-            if (value := TASKS[task].labels.parse(str(label))) is None:
-                raise InputError(f"label {index} is {label!r}; expected {TASKS[task].labels}")
+            if (value := known.labels.parse(str(label).strip())) is None:
+                raise InputError(f"label {index} is {label!r}; expected {known.labels}")
             values.append(value)
         if not texts or len(texts) != len(values):
             raise InputError(f"got {len(texts)} examples and {len(values)} labels")
@@ -66,7 +71,7 @@ class Predictor:
         runner, pooling = self._runner, self._runner.pooling(task)
         parts = [np.empty((0, runner.width), np.float32)]
         for chunk in chunks(_checked(texts, are_pairs=False)):
-            parts.append(runner.vectors(pooling, [text for (text,) in chunk]))
+            parts.append(runner.vectors(pooling, chunk))
         self._warn(stacklevel=3)
         return np.concatenate(parts)
 
@@ -89,17 +94,19 @@ class Predictor:
         self, read: Callable[[str, torch.Tensor], np.ndarray], examples: Examples, task: str
     ) -> np.ndarray:
         parts = [read(task, self._runner.outputs(task, []))]
-        for chunk in chunks(_checked(examples, TASKS[task].is_pair)):
+        for chunk in chunks(_checked(examples, self._runner.task(task).is_pair)):
             parts.append(read(task, self._runner.outputs(task, chunk)))
         self._warn(stacklevel=4)
         return np.concatenate(parts)
 
     def _warn(self, stacklevel: int) -> None:
-        for note in self._runner.take_notes():
+        count, self._runner.cut = self._runner.cut.count, Tally()
+        if count:
+            note = f"cut {count} text{'s' * (count > 1)} to {self._runner.saved.max_length} tokens"
             warnings.warn(f"minbert_fast: {note}", TruncationWarning, stacklevel=stacklevel)
 
 
-def _checked(examples: Any, are_pairs: bool) -> Iterator[Texts]:
+def _checked(examples: Any, are_pairs: bool) -> Iterator[Numbered]:
     """Stripped, as the texts of a file are in training."""
     wanted = "a pair of strings" if are_pairs else "a string"
     if isinstance(examples, str):
@@ -109,4 +116,4 @@ def _checked(examples: Any, are_pairs: bool) -> Iterator[Texts]:
         texts = list(example) if is_row else [example]
         if len(texts) != 1 + are_pairs or not all(isinstance(text, str) for text in texts):
             raise InputError(f"example {index} is {example!r:.60}; expected {wanted}")
-        yield [text.strip() for text in texts]
+        yield index, [text.strip() for text in texts]

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minbert_fast.data.rows import Tally
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.data.tokens import Sequences, tokenise
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.losses import Loss
 from minbert_fast.tasks.metrics import RunningScore
 from minbert_fast.tasks.saving import load_model
+from minbert_fast.tasks.task import Task
 
 Item = TypeVar("Item")
 Texts = Sequence[str]  # Of one example.
+Numbered = tuple[int, Texts]  # With its line in a file, or its index in a list.
 
 _CHUNK = 512
 _PRECISIONS = ("fp32", "bf16")
@@ -38,7 +40,8 @@ class Runner:
             raise InputError(f"precision is {precision!r}; expected {' or '.join(_PRECISIONS)}")
         self.saved = load_model(folder.expanduser())
         self.model = self.saved.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._is_bf16, self._truncated = precision == "bf16", 0
+        self._is_bf16 = precision == "bf16"
+        self.cut = Tally()  # The examples that were too long, by the numbers given for them.
 
     @property
     def width(self) -> int:
@@ -53,8 +56,11 @@ class Runner:
             raise InputError(f"{fault}; it has {', '.join(tasks)}")
         return task
 
+    def task(self, name: str) -> Task:
+        return self.model.specs[name].task
+
     def loss(self, task: str) -> Loss:
-        return self.model.specs[task].build_loss(task)
+        return self.model.specs[task].build_loss()
 
     def pooling(self, task: str | None) -> str:
         """By default a bi-encoder's, and first of all one that compares the vectors themselves."""
@@ -64,51 +70,49 @@ class Runner:
         specs.sort(key=lambda spec: HEADS[spec.head].has_layers)
         return specs[0].pooling if specs else "mean"
 
-    def outputs(self, task: str, examples: Sequence[Texts]) -> Tensor:
+    def outputs(self, task: str, examples: Sequence[Numbered]) -> Tensor:
         """The head's logits or score for each example."""
         if not examples:
             return torch.empty(0, self.loss(task).outputs)
-        columns = [list(column) for column in zip(*examples, strict=True)]
         is_separate = HEADS[self.model.specs[task].head].separate
-        groups = [[column] for column in columns] if is_separate else [columns]
-        return self._run(partial(self.model.outputs, task), groups)
+        return self._run(partial(self.model.outputs, task), examples, is_separate)
 
     def predictions(self, task: str, outputs: Tensor) -> np.ndarray:
-        predictions = self.loss(task).predict(outputs)
-        return (predictions.long() if TASKS[task].labels.are_classes else predictions).numpy()
+        """As the training data spelt its labels."""
+        return self.task(task).labels.decode(self.loss(task).predict(outputs).numpy())
 
     def probabilities(self, task: str, outputs: Tensor) -> np.ndarray:
         """[examples, classes], or no columns where the head gives a score."""
         loss = self.loss(task)
-        return (
-            outputs[:, :0] if loss.reads_a_score else loss.class_logits(outputs).softmax(1)
-        ).numpy()
+        logits = loss.class_logits(outputs)
+        has_them = not loss.reads_a_score and logits.shape[1] == loss.labels.classes
+        return (logits.softmax(1) if has_them else logits[:, :0]).numpy()
 
-    def vectors(self, pooling: str, texts: list[str]) -> np.ndarray:
-        return self._run(lambda each: self.model.pool([(each[0], pooling)])[0], [[texts]]).numpy()
+    def vectors(self, pooling: str, examples: Sequence[Numbered]) -> np.ndarray:
+        return self._run(lambda each: self.model.pool([(each[0], pooling)])[0], examples).numpy()
 
-    def evaluate(self, task: str, examples: Iterable[tuple[Texts, float]]) -> dict[str, float]:
-        score, total_loss = RunningScore(task), 0.0
+    def evaluate(self, task: str, examples: Iterable[tuple[Numbered, float]]) -> dict[str, float]:
+        metric, loss = self.task(task).metric, self.loss(task)
+        score, total_loss = RunningScore(metric), 0.0
         for chunk in chunks(examples):
             texts, values = zip(*chunk, strict=True)
             outputs, labels = self.outputs(task, texts), np.array(values)
-            score.add(labels, self.predictions(task, outputs))
-            total_loss += self.loss(task)(outputs, torch.from_numpy(labels).float()).sum().item()
-        count = score.count
-        return {"examples": count, TASKS[task].metric: score.value, "loss": total_loss / count}
-
-    def take_notes(self) -> list[str]:
-        """About the texts since the last call."""
-        count, self._truncated = self._truncated, 0
-        cut = f"cut {count} text{'s' * (count > 1)} to {self.saved.max_length} tokens"
-        return [cut] if count else []
+            score.add(labels, loss.predict(outputs).numpy())
+            total_loss += loss(outputs, torch.from_numpy(labels).float()).sum().item()
+        return {"examples": score.count, metric: score.value, "loss": total_loss / score.count}
 
     def _run(
-        self, compute: Callable[[list[Sequences]], Tensor], groups: list[list[list[str]]]
+        self,
+        compute: Callable[[list[Sequences]], Tensor],
+        examples: Sequence[Numbered],
+        is_separate: bool = False,
     ) -> Tensor:
-        """Each group of columns makes one sequence for each row."""
+        numbers, texts = zip(*examples, strict=True)
+        columns = [list(column) for column in zip(*texts, strict=True)]
+        groups = [[column] for column in columns] if is_separate else [columns]
         inputs = [tokenise(self.saved.tokenizer, each, self.saved.max_length) for each in groups]
-        self._truncated += sum(each.truncated for each in inputs)
+        for row in np.flatnonzero(np.any([each.cut for each in inputs], axis=0)):
+            self.cut.add(numbers[row])
         lengths, kind = np.sum([each.lengths for each in inputs], axis=0), self.model.device.type
         budget = BATCH_TOKENS.get(kind, BATCH_TOKENS["cpu"])
         with torch.no_grad(), torch.autocast(kind, torch.bfloat16, self._is_bf16):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minbert_fast.data.examples import Labels
+from minbert_fast.data.labels import Labels
 from minbert_fast.tasks.metrics import Outcome
 
 OVERLAP_BANDS = 5
-# A score counts as wrong when it is further than this from its label.
+# A score counts as wrong when it is further than this from its label: a fifth of the range.
 SCORE_TOLERANCE = 1.0
 
 
@@ -49,7 +49,8 @@ def class_accuracy(outcome: Outcome, classes: int) -> Rates:
 
 def worst_errors(outcome: Outcome, labels: Labels, count: int) -> np.ndarray:
     """Rows, furthest from their label first. Among equals, the most confident comes first."""
-    order = np.lexsort((-outcome.losses, -np.abs(outcome.predictions - outcome.labels)))
+    distances = np.abs(outcome.predictions - outcome.labels) * labels.has_order
+    order = np.lexsort((-outcome.losses, -distances))
     return order[is_wrong(outcome, labels)[order]][:count]
 
 
@@ -67,9 +68,9 @@ def errors_by_overlap(pairs: Sequence[Sequence[str]], wrong: np.ndarray) -> Rate
 
 
 def label_shares(values: np.ndarray, counts: np.ndarray | None, labels: Labels) -> np.ndarray:
-    """The share of each class, or of each whole-number band of scores."""
+    """The share of each class, or of each fifth of the scores' range."""
     edges = np.arange(labels.top + 1 + labels.are_classes)
-    totals, _ = np.histogram(values, edges, weights=counts)
+    totals, _ = np.histogram(np.clip(values, 0, labels.top), edges, weights=counts)
     return totals / totals.sum()
 
 

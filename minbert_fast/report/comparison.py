@@ -5,24 +5,23 @@ from pathlib import Path
 
 from minbert_fast.errors import InputError
 from minbert_fast.report.run_files import read_metrics
-from minbert_fast.report.scores import reported_row, run_row
-from minbert_fast.tasks.builtin import TASKS
-
-_SCORES = (*TASKS, "overall")
+from minbert_fast.report.scores import reported_row, run_row, task_names
 
 
 def compare_runs(runs: Sequence[Path]) -> str:
-    lines = [["run", *_SCORES, "reported", "steps", "tokens", "tokens/s"]]
+    results = [read_metrics(run) for run in runs]
+    tasks = list(dict.fromkeys(name for metrics in results for name in task_names(metrics)))
+    columns = [*tasks, "overall"]
+    lines = [["run", *columns, "reported", "steps", "tokens", "tokens/s"]]
     dev_sizes = set()
-    for run in runs:
-        metrics = read_metrics(run)
+    for run, metrics in zip(runs, results, strict=True):
         try:
             row, train = run_row(str(run), metrics), metrics["train"]
-            scores = [f"{row.score(name)} {row.interval(name)}".strip() for name in _SCORES]
+            scores = [f"{row.score(name)} {row.interval(name)}".strip() for name in columns]
             reported = metrics["settings"]["reported"]
             published = reported_row("", reported).score("overall") if reported else "-"
             work = [f"{train[key]:,.0f}" for key in ("steps", "tokens", "tokens_per_second")]
-            dev_sizes.add(tuple(metrics["dev"].get(task, {}).get("examples") for task in TASKS))
+            dev_sizes.add(tuple(metrics["dev"].get(task, {}).get("examples") for task in tasks))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{run}: its metrics are incomplete ({error!r})") from None
         lines.append([row.title, *scores, published, *work])

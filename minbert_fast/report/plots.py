@@ -1,9 +1,11 @@
-"""The page's plots. None holds users' text, so none needs escaping."""
+"""The page's plots. Draw them under `plain_text`, since they hold users' names for things."""
 
 import base64
 import io
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from minbert_fast.data.examples import Labels
+from minbert_fast.data.labels import Labels
 from minbert_fast.report import analysis
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.metrics import Outcome
+from minbert_fast.tasks.task import Task
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {
@@ -36,6 +38,15 @@ class Plot:
     title: str
     note: str
     uri: str
+
+
+@contextmanager
+def plain_text() -> Iterator[None]:
+    """No $ starts a formula, and the browser's fonts draw any script."""
+    style: Any = {"text.parse_math": False, "svg.fonttype": "none"}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
 
 
 def training_loss(history: dict[str, Any]) -> Plot:
@@ -63,15 +74,20 @@ def dev_curves(history: dict[str, Any], tasks: Sequence[str], examples: int) -> 
     return plots
 
 
-def label_distribution(task: str, train: dict[str, list[float]], outcome: Outcome) -> Plot:
-    labels = TASKS[task].labels
-    axes = _axes(labels.column, "share of examples")
+def label_distribution(task: Task, train: dict[str, list[float]], outcome: Outcome) -> Plot:
+    labels = task.labels
+    axes = _axes(_shown(labels.column, 40), "share of examples")
     in_train = analysis.label_shares(np.array(train["values"]), np.array(train["counts"]), labels)
     in_dev = analysis.label_shares(outcome.labels, None, labels)
     places = np.arange(len(in_dev))
     axes.bar(places - 0.2, in_train, 0.4, color=_GREY, label="train")
-    axes.bar(places + 0.2, in_dev, 0.4, color=_COLOURS[task], label="dev")
-    axes.set_xticks(places, [f"{i}" if labels.are_classes else f"{i}-{i + 1}" for i in places])
+    axes.bar(places + 0.2, in_dev, 0.4, color=_colour(task), label="dev")
+    if labels.are_classes:
+        names = _class_names(labels)
+        axes.set_xticks(places, names, **_slant(names))
+    else:
+        edges = np.arange(labels.top + 1)
+        axes.set_xticks(edges - 0.5, [f"{edge:.3g}" for edge in labels.decode(edges)])
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.margins(y=0.2)
     return _finish(axes, "Labels", f"{sum(train['counts']):,} train, {len(outcome):,} dev.")
@@ -85,36 +101,65 @@ def confusion_matrix(outcome: Outcome, labels: Labels) -> Plot:
     for (row, column), count in np.ndenumerate(counts):
         colour = "white" if shares[row, column] > 0.55 else "black"
         axes.text(column, row, f"{count:,}", ha="center", va="center", color=colour)
-    axes.set(xticks=range(labels.classes), yticks=range(labels.classes))
+    names = _class_names(labels)
+    axes.set_xticks(range(labels.classes), names, **_slant(names))
+    axes.set_yticks(range(labels.classes), names)
     axes.invert_yaxis()
     return _finish(axes, "Confusion matrix", "The shade is the share of the row.")
 
 
-def class_accuracy(task: str, outcome: Outcome) -> Plot:
-    labels = TASKS[task].labels
-    rates = analysis.class_accuracy(outcome, labels.classes)
-    axes = _rate_bars(task, rates, [str(i) for i in range(labels.classes)], "label", "accuracy")
+def accuracy_by_class_size(task: Task, train: dict[str, list[float]], outcome: Outcome) -> Plot:
+    sizes = np.zeros(task.labels.classes)
+    sizes[np.array(train["values"], dtype=np.int64)] = train["counts"]
+    axes = _axes("training examples", "accuracy")
+    accuracies = analysis.class_accuracy(outcome, task.labels.classes).values
+    axes.scatter(sizes, accuracies, s=12, alpha=0.6, color=_colour(task), rasterized=True)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return _finish(axes, "Accuracy by class", "Each point is a class.")
+
+
+def class_accuracy(task: Task, outcome: Outcome) -> Plot:
+    rates = analysis.class_accuracy(outcome, task.labels.classes)
+    axes = _rate_bars(task, rates, _class_names(task.labels), "label", "accuracy")
     axes.set_ylim(0, 1.1)
     return _finish(axes, "Accuracy by class", "The number of examples is in brackets.")
 
 
-def scatter(task: str, outcome: Outcome) -> Plot:
-    axes, top = _axes("label", "prediction"), TASKS[task].labels.top
-    axes.plot([0, top], [0, top], color=_GREY)
-    points = outcome.labels, outcome.predictions
-    axes.scatter(*points, s=9, alpha=0.4, linewidths=0, color=_COLOURS[task], rasterized=True)
+def scatter(task: Task, outcome: Outcome) -> Plot:
+    axes, labels = _axes("label", "prediction"), task.labels
+    axes.plot(*[[labels.low, labels.high]] * 2, color=_GREY)
+    points = labels.decode(outcome.labels), labels.decode(outcome.predictions)
+    axes.scatter(*points, s=9, alpha=0.4, linewidths=0, color=_colour(task), rasterized=True)
     return _finish(axes, "Predictions against labels", "A perfect model lies on the line.")
 
 
-def errors_by_overlap(task: str, pairs: Sequence[Sequence[str]], outcome: Outcome) -> Plot:
-    labels, width = TASKS[task].labels, 100 // analysis.OVERLAP_BANDS
+def errors_by_overlap(task: Task, pairs: Sequence[Sequence[str]], outcome: Outcome) -> Plot:
+    labels, width = task.labels, 100 // analysis.OVERLAP_BANDS
     rates = analysis.errors_by_overlap(pairs, analysis.is_wrong(outcome, labels))
     bands = [f"{low}-{low + width}" for low in range(0, 100, width)]
     axes = _rate_bars(task, rates, bands, "words shared, % of the pair's words", "error rate")
     note = "The number of pairs is in brackets."
     if not labels.are_classes:
-        note += f" An error is a miss by more than {analysis.SCORE_TOLERANCE:g}."
+        note += f" An error is a miss by more than {analysis.SCORE_TOLERANCE * labels.unit:.3g}."
     return _finish(axes, "Errors by word overlap", note)
+
+
+def _colour(task: Task) -> str:
+    return _COLOURS.get(task.name, _COLOURS["sst"])
+
+
+def _shown(text: str, width: int) -> str:
+    text = "".join(each if each.isprintable() else " " for each in text)
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def _class_names(labels: Labels) -> list[str]:
+    return [_shown(name, 14) for name in labels.names]
+
+
+def _slant(names: list[str]) -> dict[str, Any]:
+    is_crowded = len(names) * max(map(len, names)) > 32
+    return {"rotation": 45, "ha": "right", "fontsize": 8} if is_crowded else {}
 
 
 def _axes(x: str, y: str) -> Axes:
@@ -137,10 +182,11 @@ def _line(axes: Axes, name: str, x: Sequence[float], y: Sequence[float]) -> None
     axes.plot(x, y, marker="o" if len(x) < 15 else "", markersize=3, color=colour, label=name)
 
 
-def _rate_bars(task: str, rates: analysis.Rates, names: list[str], x: str, y: str) -> Axes:
+def _rate_bars(task: Task, rates: analysis.Rates, names: list[str], x: str, y: str) -> Axes:
     axes, values = _axes(x, y), rates.values
     ticks = [f"{name}\n({total:,})" for name, total in zip(names, rates.totals, strict=True)]
-    bars = axes.bar(ticks, np.nan_to_num(values), color=_COLOURS[task])
+    bars = axes.bar(range(len(ticks)), np.nan_to_num(values), color=_colour(task))
+    axes.set_xticks(range(len(ticks)), ticks, **_slant(names))
     axes.bar_label(bars, ["" if np.isnan(value) else f"{value:.0%}" for value in values])
     axes.set_ylim(0, max(0.1, np.nanmax(values) * 1.15))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.metrics import Outcome
+from minbert_fast.tasks.task import Task
 
 _METRICS, _HISTORY, _PREDICTIONS = "metrics.json", "history.json", "dev-predictions.jsonl"
 _OUTCOME_KEYS = ("label", "prediction", "loss")
@@ -17,6 +18,7 @@ _OUTCOME_KEYS = ("label", "prediction", "loss")
 
 @dataclass(frozen=True)
 class Predictions:
+    task: Task
     texts: Sequence[Sequence[str]]
     outcome: Outcome
 
@@ -29,7 +31,9 @@ def write_run(
 ) -> None:
     with (folder / _PREDICTIONS).open("w", encoding="utf-8") as file:
         for task, each in predictions.items():
-            for texts, *values in zip(each.texts, *astuple(each.outcome), strict=True):
+            outcome, decode = each.outcome, each.task.labels.decode
+            columns = decode(outcome.labels), decode(outcome.predictions), outcome.losses
+            for texts, *values in zip(each.texts, *(c.tolist() for c in columns), strict=True):
                 row = {
                     "task": task,
                     "texts": texts,
@@ -63,10 +67,12 @@ def read_predictions(folder: Path) -> dict[str, Predictions]:
     for line in (folder / _PREDICTIONS).read_bytes().splitlines():
         row = json.loads(line)
         by_task.setdefault(row["task"], []).append(row)
-    return {
-        task: Predictions(
-            [row["texts"] for row in rows],
-            Outcome(*(np.array([row[key] for row in rows]) for key in _OUTCOME_KEYS)),
-        )
-        for task, rows in by_task.items()
-    }
+    tasks = map(Task.from_stored, read_history(folder)["tasks"])
+    return {task.name: _predictions(task, by_task[task.name]) for task in tasks}
+
+
+def _predictions(task: Task, rows: list[dict[str, Any]]) -> Predictions:
+    labels, predictions, losses = ([row[key] for row in rows] for key in _OUTCOME_KEYS)
+    encode = task.labels.encode
+    outcome = Outcome(task.metric, encode(labels), encode(predictions), np.array(losses))
+    return Predictions(task, [row["texts"] for row in rows], outcome)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from minbert_fast.tasks.builtin import TASKS
-from minbert_fast.tasks.metrics import overall
+from minbert_fast.tasks.metrics import METRICS, overall
+from minbert_fast.tasks.task import BUILT_IN
 
 _BEST_PUBLISHED = {
     "Pavel and Mendoza-Perez": {"sst": 0.385, "quora": 0.772, "sts": 0.660},
@@ -25,15 +25,21 @@ class ScoreRow:
         return "({:.3f} to {:.3f})".format(*self.intervals[name]) if name in self.intervals else ""
 
 
+def task_names(metrics: dict[str, Any]) -> list[str]:
+    return [name for name in metrics["dev"] if name != "overall"]
+
+
 def run_row(title: str, metrics: dict[str, Any]) -> ScoreRow:
     dev = metrics["dev"]
-    scores = {name: dev[name][task.metric] for name, task in TASKS.items() if name in dev}
+    scores = {
+        name: dev[name][key] for name in task_names(metrics) for key in METRICS if key in dev[name]
+    }
     return ScoreRow(title, scores | {"overall": dev["overall"]}, metrics["intervals"])
 
 
 def reported_row(title: str, reported: dict[str, Any]) -> ScoreRow:
-    scores = {task: reported[task] for task in TASKS}
-    return ScoreRow(title, scores | {"overall": overall(scores)})
+    scores = {task: reported[task] for task in BUILT_IN}
+    return ScoreRow(title, scores | {"overall": overall(scores, BUILT_IN)})
 
 
 def published_rows(reported: dict[str, Any] | None) -> list[ScoreRow]:

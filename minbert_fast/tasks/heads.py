@@ -20,7 +20,7 @@ class HeadShape:
 class Head(nn.Module):
     texts = 2  # In an example.
     separate = True  # Whether each text is encoded by itself, as in a bi-encoder.
-    has_layers = False
+    has_layers = True  # Otherwise it only compares two vectors, and gives one number.
 
     def __init__(self, shape: HeadShape) -> None:
         super().__init__()
@@ -29,8 +29,6 @@ class Head(nn.Module):
 
 class Layers(Head):
     """Dropout and a linear layer, after any hidden layers, over features of the vectors."""
-
-    has_layers = True
 
     def __init__(self, shape: HeadShape) -> None:
         super().__init__(shape)
@@ -83,6 +81,8 @@ class Cosine(Head):
     """The cosine, laid over the range of scores: 2.5 (cosine + 1) for STS. For two classes the same
     fraction is the probability."""
 
+    has_layers = False
+
     def fraction(self, cosine: Tensor) -> Tensor:
         return (cosine + 1) / 2
 
@@ -97,6 +97,8 @@ class ReluCosine(Cosine):
 
 
 class DotProduct(Head):
+    has_layers = False
+
     def forward(self, u: Tensor, v: Tensor) -> Tensor:
         return (u.float() * v.float()).sum(dim=1, keepdim=True)
 

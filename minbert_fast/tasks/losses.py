@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.data.examples import Labels
+from minbert_fast.data.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Loss:
     ordinal_exponent: float = 1.5
 
     reads_a_score = False  # Otherwise the outputs are logits.
+    needs_order = False  # Among the classes.
 
     @property
     def outputs(self) -> int:
@@ -61,6 +62,8 @@ class SigmoidCrossEntropy(CrossEntropy):
 class OrdinalLogLoss(CrossEntropy):
     """The sum over classes i of -log(1 - p_i) |i - target| ^ exponent."""
 
+    needs_order = True
+
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         classes = torch.arange(outputs.shape[1], device=outputs.device)
         # 1 - p_i is the other classes' total, which stays finite in logs when p_i rounds to 1.
@@ -85,7 +88,7 @@ class BinaryCrossEntropy(Loss):
 
 
 class SquaredError(Loss):
-    reads_a_score = True
+    reads_a_score = needs_order = True
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs[:, 0] - targets).square()

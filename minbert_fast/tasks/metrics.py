@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from minbert_fast.tasks.builtin import TASKS
-
 _RESAMPLES = 1000
 
 
@@ -15,6 +13,7 @@ _RESAMPLES = 1000
 class Outcome:
     """A task's dev examples, one entry each."""
 
+    metric: str
     labels: np.ndarray
     predictions: np.ndarray
     losses: np.ndarray
@@ -23,7 +22,7 @@ class Outcome:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Outcome":
-        return Outcome(self.labels[rows], self.predictions[rows], self.losses[rows])
+        return Outcome(self.metric, self.labels[rows], self.predictions[rows], self.losses[rows])
 
 
 Outcomes = Mapping[str, Outcome]
@@ -46,8 +45,8 @@ METRICS = {"accuracy": accuracy, "pearson": pearson}
 class RunningScore:
     """A task's metric over batches, in constant memory."""
 
-    def __init__(self, task: str) -> None:
-        self._metric, self.count, self._correct = TASKS[task].metric, 0, 0
+    def __init__(self, metric: str) -> None:
+        self._metric, self.count, self._correct = metric, 0, 0
         self._origin, self._sums, self._products = np.zeros(2), np.zeros(2), np.zeros((2, 2))
 
     def add(self, labels: np.ndarray, predictions: np.ndarray) -> None:
@@ -70,23 +69,23 @@ class RunningScore:
         return float(spread[0, 1] / scale) if scale else 0.0
 
 
-def overall(scores: Mapping[str, Any]) -> Any:
-    """The tasks' mean, with a correlation moved from -1..1 to 0..1."""
+def overall(scores: Mapping[str, Any], tasks: Mapping[str, Any]) -> Any:
+    """The tasks' mean, with a correlation moved from -1..1 to 0..1. `tasks` name their metrics."""
     on_one_scale = [
-        (value + 1) / 2 if TASKS[task].metric == "pearson" else value
+        (value + 1) / 2 if tasks[task].metric == "pearson" else value
         for task, value in scores.items()
     ]
     return sum(on_one_scale) / len(on_one_scale)
 
 
-def score(task: str, outcome: Outcome) -> float:
-    return METRICS[TASKS[task].metric](outcome.labels, outcome.predictions)
+def score(outcome: Outcome) -> float:
+    return METRICS[outcome.metric](outcome.labels, outcome.predictions)
 
 
 def scores(outcomes: Outcomes) -> dict[str, float]:
     """Each task's score, and "overall"."""
-    by_task = {task: score(task, outcome) for task, outcome in outcomes.items()}
-    return {**by_task, "overall": overall(by_task)}
+    by_task = {task: score(outcome) for task, outcome in outcomes.items()}
+    return {**by_task, "overall": overall(by_task, outcomes)}
 
 
 def intervals(outcomes: Outcomes) -> dict[str, list[float]]:
@@ -94,6 +93,6 @@ def intervals(outcomes: Outcomes) -> dict[str, list[float]]:
     rng, resampled = np.random.default_rng(0), {}
     for task, outcome in outcomes.items():
         draws = (rng.integers(len(outcome), size=len(outcome)) for _ in range(_RESAMPLES))
-        resampled[task] = np.array([score(task, outcome.take(rows)) for rows in draws])
-    resampled["overall"] = overall(resampled)
+        resampled[task] = np.array([score(outcome.take(rows)) for rows in draws])
+    resampled["overall"] = overall(resampled, outcomes)
     return {name: np.quantile(each, [0.025, 0.975]).tolist() for name, each in resampled.items()}

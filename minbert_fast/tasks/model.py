@@ -12,27 +12,33 @@ from torch import Tensor, nn
 
 from minbert_fast.data.tokens import Sequences, join
 from minbert_fast.encoder.graphs import encode
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.heads import HEADS, Head, HeadShape
 from minbert_fast.tasks.losses import LOSSES, Loss
 from minbert_fast.tasks.pooling import POOLINGS
+from minbert_fast.tasks.task import Task
+
+
+def is_built_in(part: Any) -> bool:
+    """Of a head's or a loss's class, or of a method."""
+    return part.__module__.startswith("minbert_fast.")
 
 
 @dataclass(frozen=True)
 class HeadSpec:
     """What rebuilds a task's head. A saved model stores it."""
 
+    task: Task
     head: str
     pooling: str
     loss: str
     hidden: Sequence[int] = ()
     ordinal_exponent: float = 1.5
 
-    def build_loss(self, task: str) -> Loss:
-        return LOSSES[self.loss](TASKS[task].labels, self.ordinal_exponent)
+    def build_loss(self) -> Loss:
+        return LOSSES[self.loss](self.task.labels, self.ordinal_exponent)
 
-    def build_head(self, task: str, width: int, dropout: float) -> Head:
-        loss = self.build_loss(task)
+    def build_head(self, width: int, dropout: float) -> Head:
+        loss = self.build_loss()
         top_score = loss.labels.top if loss.reads_a_score else None
         shape = HeadShape(width, loss.outputs, top_score, tuple(self.hidden), dropout)
         return HEADS[self.head](shape)
@@ -55,7 +61,7 @@ class MultitaskModel(nn.Module):
         self.bert, self.specs = bert, dict(specs)
         width = bert.config.hidden_size
         self.heads = nn.ModuleDict(
-            {task: spec.build_head(task, width, dropout) for task, spec in specs.items()}
+            {task: spec.build_head(width, dropout) for task, spec in specs.items()}
         )
         self.mlm: WordPredictor | None = None
 

@@ -12,12 +12,17 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from minbert_fast.encoder import family
 from minbert_fast.encoder.model import load_whole
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.tasks.heads import HEADS
+from minbert_fast.tasks.losses import LOSSES
 from minbert_fast.tasks.model import HeadSpec, MultitaskModel
+from minbert_fast.tasks.task import BUILT_IN, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION, _HEADS = "minbert.json", "heads.safetensors"
+_PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": "sdpa"}
 
 
 class Saved(NamedTuple):
@@ -45,24 +50,53 @@ def load_model(folder: Path) -> Saved:
     try:
         description = json.loads((folder / _DESCRIPTION).read_bytes())
         if (version := description["version"]) <= FORMAT_VERSION:
-            specs = {task: HeadSpec(**spec) for task, spec in description["tasks"].items()}
+            specs = {name: _spec(name, stored) for name, stored in description["tasks"].items()}
             max_length = int(description["max_length"])
-            for task, spec in specs.items():
-                spec.build_head(task, 1, 0.0)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / _DESCRIPTION} is damaged ({first_line(error)})") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format {version}; upgrade minbert_fast")
+    for spec in specs.values():
+        for kind, name, table in (("head", spec.head, HEADS), ("loss", spec.loss, LOSSES)):
+            if name not in table:
+                raise InputError(
+                    f"{folder} uses the {kind} {name}, which is not built in; load it from a "
+                    "script that registers it"
+                )
     with loading(folder):
-        model = MultitaskModel(load_encoder(folder, use_safetensors=True), specs)
+        bert = load_encoder(folder, config=load_config(folder), use_safetensors=True)
+        model = MultitaskModel(bert, specs)
         model.heads.load_state_dict(load_file(folder / _HEADS))
         return Saved(model.eval(), load_tokenizer(folder, model.bert.config), max_length)
 
 
+def _spec(name: str, stored: dict[str, Any]) -> HeadSpec:
+    # Format 1 had only the built-in tasks.
+    task = Task.from_stored(stored.pop("task")) if "task" in stored else BUILT_IN[name]
+    return HeadSpec(task, **stored)
+
+
+def load_config(name: str | Path) -> Any:
+    # A config could name an attention kernel, or a quantiser, for transformers to fetch and run.
+    config = transformers.AutoConfig.from_pretrained(
+        name, trust_remote_code=False, attn_implementation="sdpa"
+    )
+    if config.model_type not in family.FAMILIES:
+        raise InputError(f"cannot use {name}: it is a {config.model_type}, not a {family.NAMES}")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"cannot use {name}: it is quantised")
+    return config
+
+
 def load_encoder(name: str | Path, **options: Any) -> Any:
     """A stock encoder in fp32. `MultitaskModel` reads its weights, and never calls it."""
-    load = transformers.AutoModel.from_pretrained
-    return load_whole(load, name, dtype=torch.float32, trust_remote_code=False, **options)
+    return load_whole(transformers.AutoModel.from_pretrained, name, **_PLAINLY, **options)
+
+
+def load_word_predictor(name: str) -> Any:
+    """A stock masked language model, and what transformers says of loading it."""
+    load = transformers.AutoModelForMaskedLM.from_pretrained
+    return load(name, output_loading_info=True, **_PLAINLY)
 
 
 def load_tokenizer(name: str | Path, config: Any) -> Any:

@@ -1,35 +1,31 @@
-"""A run's folder and its checkpoints. A checkpoint gets its name only when it is complete."""
+"""Checkpoints of whole tensors, which any number of ranks can load at any ZeRO stage.
+
+One gets its name only when it is complete and on the disk.
+"""
 
 import json
+import os
 import re
 import shutil
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from minbert_fast.errors import InputError, first_line
-from minbert_fast.training.config import Config
 from minbert_fast.training.engine import Engine
+from minbert_fast.training.identity import Identity
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.run_folder import writing
+from minbert_fast.training.shards import MOMENTS
 
-FORMAT_VERSION = 1
-_STATE, _FROZEN = "state.json", "frozen.safetensors"
-# A resumed run may change these, since no weight depends on them. Data is compared by content.
-_FREE_SETTINGS = {
-    *("data", "checkpoint_every", "keep_checkpoints", "eval_every", "curve_examples", "reported"),
-    *("activation_checkpointing", "graph_replay", "stages", "tasks"),
-}
-_BINDING_KEYS = (
-    "train_batch_size",
-    "gradient_accumulation_steps",
-    "gradient_clipping",
-    "scheduler",
-)
+FORMAT_VERSION = 2
+_STATE, _CHECKSUMS = "state.json", "checksums.json"
+_BYTES_PER_READ = 1 << 24
 
 
 @dataclass
@@ -44,95 +40,130 @@ class Progress:
     dev_curve: list[dict[str, float]] = field(default_factory=list)
 
 
-def new_run_folder() -> Path:
-    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-    names = (Path("runs", f"{stamp}-{n}" if n else stamp) for n in count())
-    return next(folder for folder in names if not folder.exists())
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
 
+    @property
+    def progress(self) -> Progress:
+        return Progress(**self.state["progress"])
 
-def check_output(folder: Path, resume: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; --output takes a folder")
-    if folder.exists() and any(folder.iterdir()):
-        if not resume:
-            raise InputError(
-                f"{folder} is not empty; add --resume to go on, or choose another --output"
-            )
-        if not (folder / "checkpoints").is_dir():
-            raise InputError(f"{folder} is not a run's folder, so there is nothing to resume")
+    def load_weights(self, model: nn.Module) -> None:
+        """Before an engine is built on the model."""
+        if self.state["version"] == 1:  # Only those that an earlier stage trained.
+            model.load_state_dict(self._tensors("frozen"), strict=False)
+        else:
+            model.load_state_dict(self._tensors("weights"))
 
+    def load_optimizer(self, engine: Engine) -> None:
+        if self.state["version"] == 1:
+            return engine.load_deepspeed_files(self.folder)
+        for kind in MOMENTS:
+            engine.shards.set_moments(kind, self._tensors(kind))
+        engine.set_counters(self.state["counters"])
 
-def identity(config: Config, fingerprints: dict[str, str], **engine: Any) -> dict[str, Any]:
-    """Everything that decides a run's weights, by the names that users know."""
-    settings = config.settings
-    own = settings.model_dump(mode="json", exclude=_FREE_SETTINGS)
-    own["tasks"] = {
-        name: task.model_dump(mode="json", exclude={"max_dev_examples"})
-        for name, task in settings.active_tasks.items()
-    }
-    own["stages"] = dict(enumerate(s.model_dump(mode="json") for s in settings.resolved_stages()))
-    binding = {key: config.deepspeed.get(key) for key in _BINDING_KEYS}
-    data = {f"the training data of {name}": digest for name, digest in fingerprints.items()}
-    return _flattened({**engine, **binding, "minbert": own}) | data
-
-
-def _flattened(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in section.items():
-        name = f"{prefix}{key}"
-        flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        return load_file(self.folder / f"{name}.safetensors")
 
 
 class Checkpoints:
-    def __init__(self, run: Path, run_identity: dict[str, Any], keep: int, ranks: Ranks) -> None:
-        self.folder, self.identity = run / "checkpoints", run_identity
-        self.keep, self.ranks = keep, ranks
+    def __init__(self, run: Path, identity: Identity, keep: int, ranks: Ranks) -> None:
+        self.folder, self.identity, self.keep, self.ranks = (
+            run / "checkpoints",
+            identity,
+            keep,
+            ranks,
+        )
+        self._partial = self.folder / "partial"
 
-    def latest(self) -> Progress | None:
-        """Refuses a checkpoint of a run that differs from this one."""
-        if not (steps := self._steps()):
-            return None
-        folder = self._path(steps[-1])
-        try:
-            state = json.loads((folder / _STATE).read_bytes())
-        except (OSError, ValueError) as error:
-            raise self._damaged(folder, error) from None
-        if state["version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} has format {state['version']}; upgrade minbert_fast")
-        # The saved keys decide, so a setting that a later release adds does not bar a resume.
-        for key, saved in state["identity"].items():
-            if (now := self.identity.get(key)) != saved:
-                raise InputError(
-                    f"cannot resume {folder}: {key} was {json.dumps(saved)}, and is now "
-                    f"{json.dumps(now)}; repeat the first command with --resume added"
+    def latest(self) -> tuple[Checkpoint | None, list[str]]:
+        """The newest that is whole, and notes. Refuses one of a run that differs from this one."""
+        damaged: dict[Path, str] = {}
+        for folder in map(self._path, reversed(self._steps())):
+            try:
+                checkpoint = _verified(folder)
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                damaged[folder] = f"{folder} is damaged ({first_line(error)})"
+                continue
+            return checkpoint, self._compare(checkpoint) + self._set_aside(damaged)
+        if damaged:
+            raise InputError(f"{'; '.join(damaged.values())}; no checkpoint is whole")
+        return None, [f"{self.folder} has no complete checkpoint, so this starts from step 0"]
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        self._write(self._start)
+        self._write_tensors("weights", engine.gathered().state_dict())
+        for kind in MOMENTS:
+            self._write_tensors(kind, engine.shards.moments(kind))
+        state = {
+            "version": FORMAT_VERSION,
+            "identity": self.identity.binding,
+            "layout": self.identity.layout,
+            "counters": engine.counters(),
+            "progress": asdict(progress),
+        }
+        self._write(lambda: self._complete(state, progress.step))
+
+    @property
+    def way_on(self) -> str:
+        """The end of a message, after a fault."""
+        return "".join(f"; --resume goes on from step {step}" for step in self._steps()[-1:])
+
+    def _compare(self, checkpoint: Checkpoint) -> list[str]:
+        if difference := self.identity.difference(checkpoint.state["identity"]):
+            raise InputError(
+                f"cannot resume {checkpoint.folder}: {difference}; repeat the first command with "
+                "--resume added"
+            )
+        if difference := self.identity.difference(checkpoint.state.get("layout", {})):
+            return [f"As {difference}, the batches stay the same, but dropout and rounding differ"]
+        return []
+
+    def _set_aside(self, damaged: dict[Path, str]) -> list[str]:
+        with writing(self.folder):
+            for folder in damaged:
+                shutil.rmtree(
+                    aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True
                 )
-        return Progress(**state["progress"])
+                folder.rename(aside)
+        return [f"{fault}, and is now damaged-{folder.name}" for folder, fault in damaged.items()]
 
-    def save(self, engine: Engine, progress: Progress, frozen: dict[str, Tensor]) -> None:
-        """`frozen` are weights that an earlier stage trained and this one does not."""
-        partial = self.folder / "partial"
-        if self.ranks.is_first:
-            shutil.rmtree(partial, ignore_errors=True)
-        self.ranks.wait_for_all()
-        engine.save(partial)
-        if self.ranks.is_first:
-            save_file(frozen, partial / _FROZEN)
-            state = {"version": FORMAT_VERSION, "identity": self.identity}
-            (partial / _STATE).write_text(json.dumps(state | {"progress": asdict(progress)}))
-            partial.rename(self._path(progress.step))
-            for step in self._steps()[: -self.keep]:
-                shutil.rmtree(self._path(step).rename(partial))
-        self.ranks.wait_for_all()
+    def _write(self, action: Callable[[], None]) -> None:
+        def tidily() -> None:
+            try:
+                with writing(self.folder, self.way_on):
+                    action()
+            except InputError:
+                shutil.rmtree(self._partial, ignore_errors=True)  # It may be what fills the disk.
+                raise
 
-    def load_frozen(self, step: int) -> dict[str, Tensor]:
-        return load_file(self._path(step) / _FROZEN)
+        self.ranks.on_first(tidily)
 
-    def load(self, engine: Engine, step: int) -> None:
-        try:
-            engine.load(self._path(step))
-        except (OSError, RuntimeError, EOFError) as error:
-            raise self._damaged(self._path(step), error) from None
+    def _start(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir()
+
+    def _write_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+        def write() -> None:
+            require_finite(tensors, self.way_on)
+            save_file(tensors, self._partial / f"{name}.safetensors")
+
+        self._write(write)
+
+    def _complete(self, state: dict[str, Any], step: int) -> None:
+        (self._partial / _STATE).write_text(json.dumps(state))
+        checksums = {path.name: _checksum(path) for path in self._partial.iterdir()}
+        (self._partial / _CHECKSUMS).write_text(json.dumps(checksums))
+        for path in (*self._partial.iterdir(), self._partial):
+            _flush(path)
+        self._partial.rename(self._path(step))
+        _flush(self.folder)
+        for old in self._steps()[: -self.keep]:
+            # Renamed first, so that a half-removed one is never taken for a checkpoint.
+            shutil.rmtree(self._path(old).rename(self._partial))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -141,8 +172,37 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    @staticmethod
-    def _damaged(folder: Path, error: Exception) -> InputError:
-        return InputError(
-            f"{folder} does not load ({first_line(error)}); remove it to resume from the one before"
-        )
+
+def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
+    for name, tensor in tensors.items():
+        # The extremes show a NaN too, and take no memory.
+        if not (tensor.min().isfinite() and tensor.max().isfinite()):
+            raise InputError(f"{name} is no longer finite, so nothing was saved{advice}")
+
+
+def _verified(folder: Path) -> Checkpoint:
+    state = json.loads((folder / _STATE).read_bytes())
+    if state["version"] > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {state['version']}; upgrade minbert_fast")
+    if state["version"] > 1:
+        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+        for name in (_STATE, *(f"{kind}.safetensors" for kind in ("weights", *MOMENTS))):
+            if _checksum(folder / name) != checksums[name]:
+                raise ValueError(f"{name} has changed since it was saved")
+    return Checkpoint(folder, state)
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(_BYTES_PER_READ):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

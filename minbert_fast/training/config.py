@@ -12,9 +12,10 @@ from typing import Any
 import hjson
 from pydantic import BaseModel, ValidationError
 
-from minbert_fast.data.table import read_text
+from minbert_fast.data.text import read_text
 from minbert_fast.errors import InputError
-from minbert_fast.training.settings import Settings, Stage, TaskSettings
+from minbert_fast.training.settings import Settings, Stage
+from minbert_fast.training.task_settings import TaskSettings
 
 # For a run without --config. A test keeps configs/ds.json the same.
 DEFAULT_CONFIG: dict[str, Any] = {
@@ -43,7 +44,7 @@ _DEEPSPEED_KEYS = (
 @dataclass(frozen=True)
 class Config:
     settings: Settings
-    deepspeed: dict[str, Any]  # Without its "auto" values, and with all three batch sizes.
+    deepspeed: dict[str, Any]  # With all three batch sizes. Only the scheduler keeps its "auto".
 
     @property
     def batch_size(self) -> int:
@@ -59,12 +60,16 @@ def load_config(
     assignments: Sequence[str] = (),
     flags: Mapping[str, Any] | None = None,
     ranks: int = 1,
+    task_flags: tuple[str, Mapping[str, Any]] = ("", {}),
 ) -> Config:
-    """`assignments` are --set's KEY=VALUE. `flags` are minbert settings, where not None."""
+    """`assignments` are --set's KEY=VALUE. `flags` are minbert settings, and `task_flags` a task's
+    name and its settings, where not None."""
     raw = copy.deepcopy(DEFAULT_CONFIG) if path is None else _read_with_parents(path, ())
     for assignment in assignments:
         _assign(raw, assignment)
-    own = _section(raw, "minbert") | {k: v for k, v in (flags or {}).items() if v is not None}
+    own = _section(raw, "minbert") | _given(flags or {})
+    if described := _given(task_flags[1]):
+        own = _merged(own, {"tasks": {task_flags[0]: described}})
     raw.pop("minbert", None)
     for key in raw:
         if key not in _DEEPSPEED_KEYS:
@@ -73,12 +78,9 @@ def load_config(
     for key in _SECTIONS:
         _section(raw, key)
     for key, value in _section(_section(raw, "scheduler"), "params").items():
-        if value == "auto":
-            raise InputError(
-                f'scheduler.params.{key} is "auto"; give a number, or drop the scheduler section '
-                "to get minbert.warmup and minbert.lr_decay"
-            )
-    deepspeed = _without_auto(raw)
+        if value == "auto" and key not in automatic_schedule(1.0, 0.0, 1):
+            raise InputError(f'scheduler.params.{key} cannot be "auto"; give a number')
+    deepspeed = _without_auto(raw) | {key: raw[key] for key in raw.keys() & {"scheduler"}}
     own = _optimizer_settings(deepspeed.pop("optimizer", {})) | own
     try:
         settings = Settings.model_validate(own)
@@ -88,6 +90,16 @@ def load_config(
     if type(clipping) not in (int, float) or not clipping >= 0:
         raise InputError(f"gradient_clipping is {clipping!r}; expected a number, 0 for no clipping")
     return Config(settings, deepspeed | _batch_sizes(deepspeed, ranks))
+
+
+def automatic_schedule(lr: float, warmup: float, steps: int) -> dict[str, float]:
+    """What "auto" stands for in a scheduler's params, as in transformers."""
+    return {
+        "warmup_min_lr": 0,
+        "warmup_max_lr": lr,
+        "warmup_num_steps": max(1, round(warmup * steps)),
+        "total_num_steps": steps,
+    }
 
 
 def describe_invalid(error: ValidationError, section: str) -> str:
@@ -102,9 +114,15 @@ def describe_invalid(error: ValidationError, section: str) -> str:
         return f"{path}: unknown setting{_hint(place[-1], known)}"
     if first["type"] == "value_error":
         return f"{path}: {first['msg'].removeprefix('Value error, ')}"
+    if first["type"] in ("too_long", "too_short"):
+        return f"{path}: {first['msg']}"
     if first["type"] == "missing":
         return f"{path} is missing"
     return f"{path} is {json.dumps(first['input'], default=str)}: {first['msg']}"
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
 
 
 def _hint(name: str, known: Iterable[str]) -> str:

@@ -2,55 +2,84 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minbert_fast.data.examples import Examples, read_examples
-from minbert_fast.data.table import read_lines
-from minbert_fast.data.tokens import Sequences, tokenise
+from minbert_fast.data.cache import cached_tokenise
+from minbert_fast.data.columns import Wanted, find_columns
+from minbert_fast.data.examples import CompleteRows, Examples, read_examples
+from minbert_fast.data.rows import Tally
+from minbert_fast.data.text import read_lines
+from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.tasks.task import BUILT_IN, Task, course_file
 from minbert_fast.training.settings import Settings
+from minbert_fast.training.task_settings import TaskSettings
 
 SAMPLE = Path(__file__).parents[1] / "data" / "sample"
 
 
 @dataclass
 class Corpus:
-    train: dict[str, Examples]
-    dev: dict[str, Examples]
-    text_files: dict[str, list[str]]
-    notes: list[str]
+    tasks: dict[str, Task] = field(default_factory=dict)
+    train: dict[str, Examples] = field(default_factory=dict)
+    dev: dict[str, Examples] = field(default_factory=dict)
+    text_files: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, settings: Settings) -> "Corpus":
-        corpus = cls({}, {}, {}, [])
+        corpus, active = cls(), settings.active_tasks
         folder = SAMPLE if settings.data is None else Path(settings.data).expanduser()
         if not folder.is_dir():
             raise InputError(
-                f"{folder}: no such folder; --data takes the folder of the tasks' files"
+                f"{folder}: no such folder; --data takes the folder of the tasks' files, and "
+                "--train takes one file"
             )
-        if settings.data is None:
+        if settings.data is None and not any(task.train for task in active.values()):
             corpus.notes.append(
                 "No --data, so this trains on the bundled sample. It is tiny, model-written and "
                 "model-labelled: its scores mean nothing."
             )
-        for name, chosen in settings.active_tasks.items():
-            task = TASKS[name]
-            for split, loaded, limit in (
-                ("train", corpus.train, chosen.max_train_examples),
-                ("dev", corpus.dev, chosen.max_dev_examples),
-            ):
-                path = folder / task.file_name(split)
-                loaded[name] = read_examples(path, task.text_columns, task.labels).first(limit)
-                corpus.notes += loaded[name].notes
+        for name, chosen in active.items():
+            corpus._add(name, chosen, *_files(name, chosen, folder))
+        if problem := settings.problem(corpus.tasks):
+            raise InputError(f"minbert: {problem}")
         for stage in settings.stages:
             for name in stage.text_files:
                 corpus.text_files[name] = read_lines(Path(name).expanduser())
         return corpus
+
+    def _add(self, name: str, chosen: TaskSettings, path: Path, dev_path: Path | None) -> None:
+        known = BUILT_IN.get(name)
+        wanted = (known.wanted if known else Wanted()).given(chosen.text_columns, chosen.label)
+        columns = find_columns(path, wanted)
+        labels = known.labels if known else chosen.stated_labels(columns.label)
+        train, labels = read_examples(CompleteRows(columns), labels, chosen.kind)
+        self.tasks[name] = known or Task(name, columns.texts, labels)
+        self.notes += train.notes
+        if dev_path is None:
+            train, dev = train.split(chosen.dev_fraction, chosen.split_seed)
+            self.notes.append(
+                f"{name} has no dev file, so {len(dev):,} rows of {path} are set aside as one"
+            )
+        else:
+            wanted = columns.found.given(chosen.text_columns, chosen.label)
+            dev, _ = read_examples(CompleteRows(find_columns(dev_path, wanted)), labels)
+            self.notes += dev.notes
+        self.train[name] = train = train.first(chosen.max_train_examples)
+        self.dev[name] = dev = dev.first(chosen.max_dev_examples)
+        if chosen.train:
+            kind = f"{labels.classes} classes" if labels.are_classes else "a score"
+            self.notes.append(
+                f"{name}: {len(train):,} train and {len(dev):,} dev examples; text: "
+                f"{', '.join(columns.texts)}; label: {columns.label}, as {kind}"
+            )
+        leaked = dev.lines_also_in(train)
+        self.notes += leaked.notes(f"{dev.path}: dev scores may be too high, by", "also in train")
 
     def fingerprints(self) -> dict[str, str]:
         """Of the training data as read, so moving or re-saving a file changes nothing."""
@@ -61,24 +90,41 @@ class Corpus:
         }
 
 
+def _files(name: str, chosen: TaskSettings, folder: Path) -> tuple[Path, Path | None]:
+    dev = Path(chosen.dev).expanduser() if chosen.dev else None
+    if chosen.train:
+        return Path(chosen.train).expanduser(), dev
+    usual_dev = folder / course_file(name, "dev")
+    return folder / course_file(name, "train"), dev or (usual_dev if usual_dev.exists() else None)
+
+
 @dataclass
 class Tokeniser:
     tokenizer: Any
     max_length: int
     notes: list[str]
 
-    def __call__(self, what: str, *columns: list[str]) -> Sequences:
-        sequences = tokenise(self.tokenizer, columns, self.max_length)
-        note = f"{what}: cut {sequences.truncated} of {len(sequences)} to {self.max_length} tokens"
-        if sequences.truncated and note not in self.notes:
-            self.notes.append(note)
+    def passages(self, texts: list[str]) -> Sequences:
+        sequences = self._tokenise([texts])
+        if count := sequences.cut.sum():
+            self._say(f"mlm: cut {count} of {len(texts)} passages to {self.max_length} tokens")
         return sequences
 
-    def inputs(self, what: str, examples: Examples, separate: bool) -> list[Sequences]:
+    def inputs(self, examples: Examples, separate: bool) -> list[Sequences]:
         """A sequence for each text of an example, or one for them all."""
-        if not separate:
-            return [self(what, *examples.texts)]
-        return [self(f"{what}, text {i}", texts) for i, texts in enumerate(examples.texts, 1)]
+        groups = [[column] for column in examples.texts] if separate else [examples.texts]
+        inputs = [self._tokenise(columns) for columns in groups]
+        cut = Tally.of(examples.lines[np.any([each.cut for each in inputs], axis=0)])
+        for note in cut.notes(f"{examples.path}: cut", f"to {self.max_length} tokens"):
+            self._say(note)
+        return inputs
+
+    def _tokenise(self, columns: list[list[str]]) -> Sequences:
+        return cached_tokenise(self.tokenizer, columns, self.max_length, self._say)
+
+    def _say(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
 
 def text_ids(examples: Examples) -> np.ndarray:

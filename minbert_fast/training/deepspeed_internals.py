@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's private API, and its import. tests/training/test_zero.py covers each."""
+"""Every use of DeepSpeed's private API, and its import. tests/training/ covers each."""
 
 import contextlib
 import logging
@@ -22,7 +22,9 @@ def import_deepspeed() -> Any:
     finally:
         logging.disable(logging.NOTSET)
     logger = logging.getLogger("DeepSpeed")
-    logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
+    # No user can act on these. Its schedulers give the second as they are built.
+    noise = ("untested optimizer", "from scheduler before it has started")
+    logger.addFilter(lambda record: not any(each in record.getMessage() for each in noise))
     # ZeRO-3 calls two collectives by names that torch is retiring, which no user can change.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is depr", FutureWarning)
     # Only inference uses this op, and the first start would spend 90 seconds compiling it.
@@ -38,9 +40,21 @@ def gradient_shards(engine: Any) -> list[Tensor]:
 
 def master_shards(engine: Any) -> list[Tensor]:
     """This rank's part of the fp32 weights; at stage 0, all of them."""
+    return [shard for _, shard in grouped_master_shards(engine)]
+
+
+def grouped_master_shards(engine: Any) -> list[tuple[int, Tensor]]:
+    """Each with the index of its parameter group."""
     if engine.zero_optimization_stage() == 3:
-        return engine.optimizer.fp32_partitioned_groups_flat
-    return [param for group in engine.basic_optimizer.param_groups for param in group["params"]]
+        shards = enumerate(engine.optimizer.fp32_partitioned_groups_flat)
+        return [(engine.optimizer.sub_group_to_group_id[i], shard) for i, shard in shards]
+    groups = enumerate(engine.basic_optimizer.param_groups)
+    return [(index, param) for index, group in groups for param in group["params"]]
+
+
+def loss_scale_state(engine: Any) -> dict[str, Any]:
+    """The attributes of fp16's loss scaler, to read or to update."""
+    return vars(engine.optimizer.loss_scaler) if engine.fp16_enabled() else {}
 
 
 @torch.no_grad()

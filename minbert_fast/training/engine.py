@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from minbert_fast.errors import InputError, first_line
 from minbert_fast.optim import kernels
 from minbert_fast.optim.adamw import FusedAdamW
 from minbert_fast.tasks.model import MultitaskModel
@@ -21,8 +21,10 @@ from minbert_fast.training.engine_config import PRECISIONS, EngineConfig
 from minbert_fast.training.plan import StagePlan, module_of
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.settings import Settings
+from minbert_fast.training.shards import Shards
 
 Computation = Callable[[MultitaskModel], Tensor]
+_LOSS_SCALE_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,6 @@ class Engine:
         """`weights` stays in fp32 on the host; `finish` writes the stage's result back to it."""
         self._weights, self._config, self._ranks = weights, config, ranks
         self._radius = plan.stage.proximal_radius
-        self._deepspeed = internals.import_deepspeed()
         model = copy.deepcopy(weights).to(ranks.device).requires_grad_(False)
         self._trainable = {name: model.get_parameter(name) for name in plan.trainable}
         for param in self._trainable.values():
@@ -88,14 +89,16 @@ class Engine:
             eps=settings.eps,
         )
         self._gate = _Gate(self._optimizer)
-        self._engine, *_ = self._deepspeed.initialize(
-            model=model, optimizer=self._optimizer, config=copy.deepcopy(config.deepspeed)
+        self._engine, *_ = internals.import_deepspeed().initialize(
+            model=model,
+            optimizer=self._optimizer,
+            config=config.for_stage(plan.stage.lr, plan.stage.warmup, len(plan.steps)),
         )
+        self.shards = Shards(self._engine, self._trainable, ranks)
         self._engine.global_samples = plan.steps.start * plan.batch_size
         if config.zero_stage and config.precision != "fp32":
             # DeepSpeed made its masters from the rounded 16-bit model.
-            for name, param in self._trainable.items():
-                self._set_master(param, weights.get_parameter(name).detach().to(ranks.device))
+            self.shards.set_weights(weights.state_dict())
 
     def step(self, shares: Sequence[Computation], modules: set[str], lr: float) -> StepResult:
         """One optimizer step. `shares` are this rank's micro-batches' shares of the loss, and
@@ -142,30 +145,43 @@ class Engine:
         if self._engine.monitor.enabled:
             self._engine.monitor.write_events([(tag, value, step) for tag, value in values.items()])
 
-    def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), tag="deepspeed", save_latest=False)
+    def counters(self) -> dict[str, Any]:
+        """What a checkpoint needs besides tensors."""
+        scheduler, scaler = self._engine.lr_scheduler, internals.loss_scale_state(self._engine)
+        return {
+            "optimizer_steps": self.shards.steps(),
+            "scheduler_step": scheduler.last_batch_iteration if scheduler else -1,
+            "loss_scale": {key: scaler[key] for key in _LOSS_SCALE_KEYS if key in scaler},
+        }
 
-    def load(self, folder: Path) -> None:
-        loaded, _ = self._engine.load_checkpoint(str(folder), tag="deepspeed")
-        if loaded is None:
-            raise FileNotFoundError("DeepSpeed's files are missing")
+    def set_counters(self, counters: dict[str, Any]) -> None:
+        self.shards.set_steps(counters["optimizer_steps"])
+        if counters["scheduler_step"] >= 0:
+            self._engine.lr_scheduler.step(counters["scheduler_step"])
+        internals.loss_scale_state(self._engine).update(counters["loss_scale"])
+
+    def load_deepspeed_files(self, folder: Path) -> None:
+        """Those of a checkpoint of format 1."""
+        try:
+            if self._engine.load_checkpoint(str(folder), tag="deepspeed")[0] is None:
+                raise FileNotFoundError("DeepSpeed's files are missing")
+        except (OSError, RuntimeError, EOFError) as error:
+            raise InputError(
+                f"{folder} does not load ({first_line(error)}); remove it to resume from the one "
+                "before"
+            ) from None
 
     @torch.no_grad()
-    def finish(self) -> None:
-        """Gathers the fp32 master weights, and frees the engine."""
-        for name, param in self._trainable.items():
-            master = self._deepspeed.utils.safe_get_full_fp32_param(param)
-            self._weights.get_parameter(name).copy_(param if master is None else master)
-        self._engine.destroy()
+    def gathered(self) -> MultitaskModel:
+        """The model on the host, brought up to date with the fp32 master weights."""
+        for name, master in self.shards.weights():
+            self._weights.get_parameter(name).copy_(master)
+        return self._weights
 
-    def _set_master(self, param: Tensor, value: Tensor) -> None:
-        if self._config.zero_stage < 3:
-            self._deepspeed.utils.safe_set_full_fp32_param(param, value)
-            return
-        # At stage 3 that call fails on a size that the number of ranks does not divide.
-        rank, count = self._ranks.rank, self._ranks.count
-        shards = F.pad(value.flatten(), (0, -value.numel() % count)).view(count, -1)
-        self._deepspeed.utils.safe_set_local_fp32_param(param, shards[rank])
+    def finish(self) -> None:
+        """Gathers the weights, and frees the engine."""
+        self.gathered()
+        self._engine.destroy()
 
     def _groups(self, weight_decay: float) -> list[dict[str, Any]]:
         members: dict[tuple[str, bool], list[Tensor]] = defaultdict(list)

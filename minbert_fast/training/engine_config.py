@@ -1,6 +1,7 @@
 """Completes a DeepSpeed config for this machine: its precision, and the cheapest safe step."""
 
 import copy
+import sys
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -12,12 +13,21 @@ from pydantic import ValidationError
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.ops import backend
 from minbert_fast.optim.adamw import FusedAdamW
-from minbert_fast.training.config import Config, describe_invalid
+from minbert_fast.training.config import Config, automatic_schedule, describe_invalid
 from minbert_fast.training.deepspeed_internals import import_deepspeed
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # DeepSpeed's default, 500 million elements, is allocated anew in every backward pass.
 _BUCKET_ELEMENTS = 4_000_000
+# With these an update would not be plain AdamW's, or a checkpoint could not hold its state.
+_UNSUPPORTED = {
+    "bf16": ("bf16_master_weights_and_grads", "bf16_optimizer_states"),
+    "fp16": ("fp16_master_weights_and_grads",),
+    "zero_optimization": (
+        *("zenflow", "zero_quantized_weights", "zero_quantized_gradients"),
+        *("zero_quantized_nontrainable_weights", "cpu_offload", "cpu_offload_param"),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,13 @@ class EngineConfig:
     def zero_stage(self) -> int:
         return self.deepspeed["zero_optimization"]["stage"]
 
+    def for_stage(self, lr: float, warmup: float, steps: int) -> dict[str, Any]:
+        """A copy for DeepSpeed, with the scheduler's "auto" values filled in."""
+        deepspeed, automatic = copy.deepcopy(self.deepspeed), automatic_schedule(lr, warmup, steps)
+        params = deepspeed.get("scheduler", {}).get("params", {})
+        params |= {key: automatic[key] for key, value in params.items() if value == "auto"}
+        return deepspeed
+
 
 def configure(config: Config, device: torch.device, output: Path) -> EngineConfig:
     deepspeed = copy.deepcopy(config.deepspeed)
@@ -42,6 +59,7 @@ def configure(config: Config, device: torch.device, output: Path) -> EngineConfi
     stage = zero.setdefault("stage", 0)
     if type(stage) is not int or stage not in range(4):
         raise InputError(f"zero_optimization.stage is {stage!r}; expected 0, 1, 2 or 3")
+    _refuse_unsupported(deepspeed)
     if config.settings.graph_replay and (stage == 3 or config.accumulation > 1):
         raise InputError(
             "minbert.graph_replay needs ZeRO stage 0 to 2 and no gradient accumulation: a graph "
@@ -77,10 +95,24 @@ def configure(config: Config, device: torch.device, output: Path) -> EngineConfi
             ]
 
     optimizer_class = _optimizer_class(config.settings.optimizer)
-    _check_with_deepspeed(deepspeed)
-    return EngineConfig(
+    completed = EngineConfig(
         deepspeed, precision, autocast, clips_in_optimizer, max_grad_norm, optimizer_class
     )
+    _check_with_deepspeed(completed.for_stage(config.settings.lr, 0.0, sys.maxsize))
+    return completed
+
+
+def _refuse_unsupported(deepspeed: dict[str, Any]) -> None:
+    for section, keys in _UNSUPPORTED.items():
+        for key in filter(deepspeed.get(section, {}).get, keys):
+            raise InputError(f"{section}.{key} is not supported")
+    zero = deepspeed["zero_optimization"]
+    for key, least_stage in (("offload_optimizer", 1), ("offload_param", 3)):
+        device = zero[key].get("device", "none") if isinstance(zero.get(key), dict) else "none"
+        if device not in ("none", "cpu"):
+            raise InputError(f"zero_optimization.{key}.device is {device}; only cpu is supported")
+        if device == "cpu" and zero["stage"] < least_stage:
+            raise InputError(f"zero_optimization.{key} needs ZeRO stage {least_stage} or above")
 
 
 def _precision(deepspeed: dict[str, Any], device: torch.device, stage: int) -> str:
@@ -124,6 +156,12 @@ def _check_with_deepspeed(config: dict[str, Any]) -> None:
     schedulers = deepspeed.runtime.lr_schedules.VALID_LR_SCHEDULES
     if scheduler and scheduler.get("type") not in schedulers:
         raise InputError(f"scheduler.type must be one of {', '.join(schedulers)}")
+    if scheduler:
+        build = getattr(deepspeed.runtime.lr_schedules, scheduler["type"])
+        try:
+            build(torch.optim.AdamW([torch.zeros(1)]), **scheduler.get("params", {}))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"scheduler.params: {first_line(error)}") from None
     deepspeed.init_distributed(verbose=False)  # Or it would check the batch sizes for one rank.
     try:
         deepspeed.DeepSpeedConfig(copy.deepcopy(config))

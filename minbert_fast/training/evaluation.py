@@ -15,6 +15,8 @@ from minbert_fast.training.corpus import Corpus, Tokeniser
 from minbert_fast.training.engine import Engine
 from minbert_fast.training.ranks import Ranks
 
+_ROWS_PER_LOSS = 1024
+
 
 class Evaluator:
     def __init__(
@@ -22,7 +24,7 @@ class Evaluator:
     ) -> None:
         self.dev, self.specs, self.ranks = corpus.dev, model.specs, ranks
         self.inputs = {
-            task: tokeniser.inputs(f"{task} dev", corpus.dev[task], HEADS[spec.head].separate)
+            task: tokeniser.inputs(corpus.dev[task], HEADS[spec.head].separate)
             for task, spec in model.specs.items()
         }
 
@@ -45,7 +47,7 @@ class Evaluator:
     def _predict(
         self, engine: Engine, task: str, rows: np.ndarray, on_batch: Callable[[int], None]
     ) -> Outcome:
-        inputs, ranks, loss = self.inputs[task], self.ranks, self.specs[task].build_loss(task)
+        inputs, ranks, loss = self.inputs[task], self.ranks, self.specs[task].build_loss()
         lengths = np.sum([each.lengths for each in inputs], axis=0)
         batches = by_token_budget(rows, lengths, BATCH_TOKENS[ranks.device.type])
         # Under ZeRO-3 every forward pass needs all ranks, so the last round may hold empty batches.
@@ -57,8 +59,10 @@ class Evaluator:
             outputs[torch.from_numpy(mine)] = engine.infer(partial(_outputs, task, batch)).float()
             on_batch(sum(map(len, batches[start : start + ranks.count])))
         outputs, labels = ranks.sum(outputs).cpu()[rows], self.dev[task].labels[rows]
-        losses = loss(outputs, torch.from_numpy(labels).float())
-        return Outcome(labels, loss.predict(outputs).double().numpy(), losses.double().numpy())
+        targets = torch.from_numpy(labels).float().split(_ROWS_PER_LOSS)
+        losses = torch.cat(list(map(loss, outputs.split(_ROWS_PER_LOSS), targets)))
+        predictions = loss.predict(outputs).double().numpy()
+        return Outcome(self.specs[task].task.metric, labels, predictions, losses.double().numpy())
 
 
 def _outputs(task: str, inputs: list[Sequences], model: MultitaskModel) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import gc
 import math
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,16 +23,19 @@ from minbert_fast.training.engine import Engine
 from minbert_fast.training.job import Job
 from minbert_fast.training.plan import Source, StagePlan
 from minbert_fast.training.results import write_results
+from minbert_fast.training.run_folder import writing
+from minbert_fast.training.stopping import Stopped, StopRequests
 
 # fp16's loss scale starts at 2^16, and takes a skipped step for each halving.
 _SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5}
 
 
 class Trainer:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, stop_requests: StopRequests | None = None) -> None:
         self.job, self.settings = job, job.config.settings
-        self.progress = job.resumed or Progress()
-        self.resumed_from = self.progress.step
+        self.stop_requests = stop_requests or StopRequests()
+        self.progress = job.resumed.progress if job.resumed else Progress()
+        self.resumed_from = self.saved_step = self.progress.step
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
         self.skips_in_a_row = 0
@@ -45,15 +49,29 @@ class Trainer:
         """Trains, evaluates and writes the run. The first rank returns the metrics."""
         job = self.job
         self._introduce()
-        if self.resumed_from:
-            job.model.load_state_dict(job.checkpoints.load_frozen(self.resumed_from), strict=False)
+        with self.stop_requests.listening():
+            try:
+                outcomes = self._train()
+            except OSError:  # DeepSpeed's monitors write too.
+                with writing(job.output, job.checkpoints.way_on):
+                    raise
+            write = partial(write_results, job, self.progress, self.resumed_from, outcomes)
+            results = job.ranks.on_first(write)
+        self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
+        self.display.say(f"Wrote {job.output}: model/, metrics.json and report.html")
+        return results if job.ranks.is_first else None
+
+    def _train(self) -> metrics.Outcomes:
+        job = self.job
+        if job.resumed:
+            job.resumed.load_weights(job.model)
         with self.display.bar("train", self.total_steps, self.resumed_from) as bar:
             for plan in job.plans:
                 if plan.steps.stop < self.resumed_from:
                     continue
                 engine = self.start_engine(plan)
-                if plan.steps.start < self.resumed_from:
-                    job.checkpoints.load(engine, self.resumed_from)
+                if job.resumed and plan.steps.start < self.resumed_from:
+                    job.resumed.load_optimizer(engine)
                 self._train_stage(engine, plan, bar)
                 if plan is job.plans[-1]:
                     outcomes = self._evaluate(engine)
@@ -61,12 +79,7 @@ class Trainer:
                 # An engine is full of reference cycles, and the next must not join it in memory.
                 del engine
                 gc.collect()
-        if not job.ranks.is_first:
-            return None
-        results = write_results(job, self.progress, self.resumed_from, outcomes)
-        self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
-        self.display.say(f"Wrote {job.output}: model/, metrics.json and report.html")
-        return results
+        return outcomes
 
     def start_engine(self, plan: StagePlan) -> Engine:
         return Engine(self.job.model, plan, self.settings, self.job.engine_config, self.job.ranks)
@@ -95,13 +108,14 @@ class Trainer:
             if step < progress.step:
                 continue
             loss = self.step(engine, plan, step, source, rows)
+            self._stop_if_asked(engine)
             rate = progress.tokens / progress.seconds
             bar.advance(1, f"{source.objective.name} loss {loss:.3f}  {rate:,.0f} tokens/s")
             is_last = progress.step == self.total_steps
             if self.eval_every and progress.step % self.eval_every == 0 and not is_last:
                 self._evaluate(engine, self.settings.curve_examples)
             if checkpoint_every and (progress.step % checkpoint_every == 0 or is_last):
-                self.job.checkpoints.save(engine, progress, self._trained_earlier(plan))
+                self._save(engine)
 
     def step(
         self, engine: Engine, plan: StagePlan, step: int, source: Source, rows: np.ndarray
@@ -146,7 +160,12 @@ class Trainer:
     def _evaluate(self, engine: Engine, limit: int | None = None) -> metrics.Outcomes:
         evaluator, step = self.job.evaluator, self.progress.step
         with self.display.bar("dev", sum(map(len, evaluator.rows(limit).values()))) as bar:
-            outcomes = on_curve = evaluator(engine, limit, bar.advance)
+
+            def after_batch(examples: int) -> None:
+                self._stop_if_asked(engine)
+                bar.advance(examples)
+
+            outcomes = on_curve = evaluator(engine, limit, after_batch)
         if limit is None:
             # The curve's last point covers the same examples as the others.
             sampled = evaluator.rows(self.settings.curve_examples)
@@ -159,10 +178,21 @@ class Trainer:
             self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
         return outcomes
 
-    def _trained_earlier(self, current: StagePlan) -> dict[str, Tensor]:
-        earlier = [plan for plan in self.job.plans if plan.steps.stop <= current.steps.start]
-        names = {name for plan in earlier for name in plan.trainable} - set(current.trainable)
-        return {name: self.job.model.get_parameter(name).detach() for name in names}
+    def _save(self, engine: Engine) -> None:
+        if self.saved_step != self.progress.step:
+            self.job.checkpoints.save(engine, self.progress)
+            self.saved_step = self.progress.step
+
+    def _stop_if_asked(self, engine: Engine) -> None:
+        """Every rank comes here at the same points, so all stop after the same step."""
+        if signal_number := self.job.ranks.largest(self.stop_requests.pending()):
+            self._save(engine)
+            with suppress(OSError):  # After a hang-up there is no terminal.
+                self.display.say(
+                    f"Stopped, and saved step {self.saved_step}. To go on, repeat the command "
+                    f"with --resume --output {self.job.output}"
+                )
+            raise Stopped(signal_number)
 
 
 def _format(scores: dict[str, float]) -> str:

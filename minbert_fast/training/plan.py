@@ -17,7 +17,8 @@ from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.tasks.objectives import MaskedWords, Objective, Pairs, Ranking, Supervised
 from minbert_fast.training.config import Config
 from minbert_fast.training.corpus import Corpus, Tokeniser, text_ids
-from minbert_fast.training.settings import Stage, TaskSettings
+from minbert_fast.training.settings import Stage
+from minbert_fast.training.task_settings import TaskSettings
 
 ENCODER = "encoder"
 
@@ -84,7 +85,7 @@ def plan_stages(
     settings, plans = config.settings, []
     builder = _SourceBuilder(config, corpus, model, tokeniser)
     names = [name for name, _ in model.named_parameters()]
-    for index, stage in enumerate(settings.resolved_stages()):
+    for index, stage in enumerate(settings.resolved_stages(corpus.tasks)):
         sources, trainable = _what_trains(index, stage, builder.sources(stage), names, corpus.notes)
         epoch = sum(math.ceil(len(each.objective.rows) / config.batch_size) for each in sources)
         steps = range(max(1, round(stage.epochs * epoch)))
@@ -159,7 +160,7 @@ class _SourceBuilder:
     def _inputs(self, task: str, separate: bool) -> list[Sequences]:
         """A bi-encoder and the ranking loss read the same tokens."""
         if (task, separate) not in self.tokenised:
-            inputs = self.tokeniser.inputs(f"{task} train", self.corpus.train[task], separate)
+            inputs = self.tokeniser.inputs(self.corpus.train[task], separate)
             self.tokenised[task, separate] = inputs
         return self.tokenised[task, separate]
 
@@ -170,7 +171,7 @@ class _SourceBuilder:
             self._inputs(task, HEADS[spec.head].separate),
             examples.labels,
             spec.pooling,
-            spec.build_loss(task),
+            spec.build_loss(),
             self._pairs(task, chosen) if chosen.ranking_weight else None,
             chosen.ranking_weight,
         )
@@ -195,4 +196,4 @@ class _SourceBuilder:
         texts = list(dict.fromkeys(text for column in columns for text in column))
         tokenizer = self.tokeniser.tokenizer
         masker = Masker(stage.mask_rate, tokenizer.mask_token_id, len(tokenizer))
-        return Source(MaskedWords(self.tokeniser("mlm", texts), masker, self.settings.seed))
+        return Source(MaskedWords(self.tokeniser.passages(texts), masker, self.settings.seed))

@@ -1,5 +1,6 @@
 """Builds the model that a run starts from, in fp32 on the host."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,23 @@ import torch
 import transformers
 from torch import nn
 
-from minbert_fast.encoder import family
 from minbert_fast.encoder.packed import unsupported_reason
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.model import MultitaskModel, WordPredictor
-from minbert_fast.tasks.saving import load_encoder, load_tokenizer, loading
+from minbert_fast.tasks.saving import (
+    load_config,
+    load_encoder,
+    load_tokenizer,
+    load_word_predictor,
+    loading,
+)
+from minbert_fast.tasks.task import Task
 from minbert_fast.training.settings import Settings
 
 
-def load_pretrained(settings: Settings, notes: list[str]) -> tuple[MultitaskModel, Any]:
+def load_pretrained(
+    settings: Settings, tasks: Mapping[str, Task], notes: list[str]
+) -> tuple[MultitaskModel, Any]:
     """The model and its tokenizer. What transformers would log about them goes into `notes`."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -28,7 +36,7 @@ def load_pretrained(settings: Settings, notes: list[str]) -> tuple[MultitaskMode
         tokenizer = load_tokenizer(name, config)
 
     specs = {
-        task: chosen.head_spec(TASKS[task], config.hidden_size)
+        task: chosen.head_spec(tasks[task], config.hidden_size)
         for task, chosen in settings.active_tasks.items()
     }
     if info["missing_keys"] and any(spec.pooling == "pooler" for spec in specs.values()):
@@ -50,9 +58,7 @@ def load_pretrained(settings: Settings, notes: list[str]) -> tuple[MultitaskMode
 
 
 def _checked_config(name: str, dropout: float | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in family.FAMILIES:
-        raise InputError(f"cannot train {name}: it is a {config.model_type}, not a {family.NAMES}")
+    config = load_config(name)
     if reason := unsupported_reason(config):
         raise InputError(f"cannot train {name}: {reason}")
     if dropout is not None:
@@ -63,9 +69,7 @@ def _checked_config(name: str, dropout: float | None) -> Any:
 
 def _word_predictor(name: str, notes: list[str]) -> WordPredictor:
     with loading(name):
-        stock, info = transformers.AutoModelForMaskedLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
+        stock, info = load_word_predictor(name)
     if any(key.endswith("dense.weight") for key in info["missing_keys"]):
         notes.append(
             f"{name} has no masked-language-model head, so that starts from random weights"

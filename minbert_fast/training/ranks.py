@@ -1,14 +1,18 @@
 """This process's place among the ranks, and its share of the machine."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from minbert_fast.errors import InputError
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,23 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
-    def from_first(self, value: Any) -> Any:
-        box = [value]
+    def largest(self, value: int) -> int:
+        if self.count > 1:
+            dist.all_reduce(box := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+            return int(box)
+        return value
+
+    def on_first(self, action: Callable[[], Result]) -> Result:
+        """The first rank acts. Every rank gets its result, or its InputError."""
+        box: list[Any] = [None]
+        try:
+            box[0] = action() if self.is_first else None
+        except InputError as error:
+            box[0] = error
         if self.count > 1:
             dist.broadcast_object_list(box)
+        if isinstance(box[0], InputError):
+            raise box[0]
         return box[0]
 
     def wait_for_all(self) -> None:

@@ -1,19 +1,28 @@
 """Writes what a finished run leaves: the model, its metrics, its dev predictions and its page."""
 
 import shutil
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from minbert_fast.report import run_files
 from minbert_fast.tasks import metrics
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.training.allocator import peak_host_memory_gib
-from minbert_fast.training.checkpoints import Progress
+from minbert_fast.training.checkpoints import Progress, require_finite
 from minbert_fast.training.job import Job
+from minbert_fast.training.run_folder import writing
 
 
 def write_results(
+    job: Job, progress: Progress, resumed_from: int, outcomes: metrics.Outcomes
+) -> dict[str, Any]:
+    require_finite(job.model.state_dict(), job.checkpoints.way_on)
+    with writing(job.output, job.checkpoints.way_on):
+        return _write(job, progress, resumed_from, outcomes)
+
+
+def _write(
     job: Job, progress: Progress, resumed_from: int, outcomes: metrics.Outcomes
 ) -> dict[str, Any]:
     # Imported here, as transformers and matplotlib would slow every refusal of a bad command.
@@ -27,7 +36,7 @@ def write_results(
 
     scores = metrics.scores(outcomes)
     dev: dict[str, Any] = {
-        task: {TASKS[task].metric: scores[task], "examples": len(outcome)}
+        task: {outcome.metric: scores[task], "examples": len(outcome)}
         for task, outcome in outcomes.items()
     }
     results = {
@@ -53,13 +62,14 @@ def write_results(
     }
     history = {
         "notes": job.corpus.notes,
+        "tasks": [asdict(task) for task in job.corpus.tasks.values()],
         "stage_ends": [plan.steps.stop for plan in job.plans],
         "train_labels": {task: _tally(each.labels) for task, each in job.corpus.train.items()},
         "steps": progress.steps,
         "dev_curve": progress.dev_curve,
     }
     predictions = {
-        task: run_files.Predictions(list(zip(*job.corpus.dev[task].texts, strict=True)), each)
+        task: run_files.Predictions(job.corpus.tasks[task], list(job.corpus.dev[task].rows()), each)
         for task, each in outcomes.items()
     }
     run_files.write_run(job.output, results, history, predictions)

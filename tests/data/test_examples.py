@@ -1,9 +1,14 @@
-import pytest
+import csv
+import json
 
-from minbert_fast.data.examples import read_examples
-from minbert_fast.data.table import read_lines
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minbert_fast.data.text import MAX_CHARACTERS, read_lines
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.tasks.task import course_file
+from tests.data.files import read_as, write_parquet
 from tests.models import REAL_DATA, needs_real_data
 
 HEADER = "sentence\tsentiment\n"
@@ -14,7 +19,7 @@ def read(tmp_path):
     def read(content, task="sst"):
         path = tmp_path / "data [1].csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_examples(path, TASKS[task].text_columns, TASKS[task].labels)
+        return read_as(path, task)
 
     return read
 
@@ -27,9 +32,18 @@ def read(tmp_path):
         "Sentiment; Sentence ;id\n4.0;good;a\n\n0;bad café;b\n;;\n",
         "sentence,sentiment\r\ngood,4\n  \nbad café,0\r",
         "My reviews,\nsentence,sentiment\ngood,4\nbad café,0\n",
+        "Reviews\nSaved on Monday; all of them, I think\n\nText;Label\ngood;4\nbad café;0\n",
+        '\ufeff{"Text": "good", "label": 4.0}\r\n\r\n{"label": "0", "Text": "bad caf\\u00e9"}',
         '\tid\tsentence\tsentiment\n0\tx\t"good"\t4\n1\ty\tbad café \t0\n',
+        "sentence,,sentiment,\ngood,,4,\nbad café,,0,\n",
+        'sentence,sentiment,\n"good",4\nbad café,0\n',
+        "sentence,sentiment\ngood,4,\nbad café,0,\n",
+        "sentence,sentiment,\ngood,4,check\nbad café,0,\n",
     ],
-    ids=["clean", "windows", "spreadsheet", "edited", "title", "course"],
+    ids=[
+        *("clean", "windows", "spreadsheet", "edited", "title", "titles", "json", "course"),
+        *("empty columns", "longer header", "longer rows", "unnamed column"),
+    ],
 )
 def test_layouts_give_the_same_examples(read, content):
     examples = read(content)
@@ -77,7 +91,12 @@ def test_a_bad_label_names_its_line(read, label):
     [
         ("", "empty"),
         (HEADER, "no row has"),
-        ("text\tlabel\ngood\t4\n", "no header names the columns sentence, sentiment"),
+        ("good\t4\nbad\t0\n", r"no header names a text \(sentence\) or a label"),
+        ("text,label,score\na,1,2\n", "the label could be label or score; choose with --label"),
+        ('[{"text": "a", "label": 1}]', "save it as JSON Lines"),
+        ('[\n{"text": "a", "label": 1},\n{"text": "b", "label": 0}\n]', "save it as JSON Lines"),
+        ('{\n "text": ["a, b"],\n "label": [1]\n}', "save it as JSON Lines"),
+        (b"PAR1 and no more", "may be cut short"),
         ("sentence\tsentence\tsentiment\na\tb\t4\n", "two columns are named sentence"),
         (f"{HEADER}café\t4\n".encode("latin-1"), "line 2: not UTF-8"),
         (f"{HEADER}good\t4\n".encode("utf-16"), "UTF-8"),
@@ -102,6 +121,71 @@ def test_plain_text(tmp_path):
     ],
 )
 def test_real_files(name, split, count):
-    task = TASKS[name]
-    path = REAL_DATA / "cs224n" / task.file_name(split)
-    assert len(read_examples(path, task.text_columns, task.labels)) == count
+    assert len(read_as(REAL_DATA / "cs224n" / course_file(name, split), name)) == count
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    ("name", "task", "count"),
+    [
+        *[("msr_paraphrase_test.txt", "quora", 1725), ("kaggle_quora.csv", "quora", 100)],
+        *[("glue_qqp_dev_9rows.tsv", "quora", 9), ("glue_sst2_dev.tsv", "sst", 872)],
+        ("qqp_string_labels.jsonl", "quora", 100),
+    ],
+)
+def test_real_layouts_need_no_settings(name, task, count):
+    known, inferred = (read_as(REAL_DATA / "layouts" / name, each) for each in (task, None))
+    assert len(known) == count and known.notes == []
+    assert (known.texts, known.labels.tolist()) == (inferred.texts, inferred.labels.tolist())
+
+
+WORDS = st.lists(st.sampled_from([*"ab é'\",;#\\{", "NA", "1"]), min_size=1, max_size=8).map(
+    "".join
+)
+TEXTS = st.lists(WORDS.filter(str.strip), min_size=1, max_size=2).map("\n".join).map(str.strip)
+
+
+@given(
+    st.lists(st.tuples(TEXTS, st.integers(0, 4)), min_size=1, max_size=8),
+    st.sampled_from(["\t", ",", ";", "json", "parquet"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["", "\ufeff", "My reviews\n\nSaved today, by me\n"]),
+)
+def test_what_a_library_writes_is_read_back(tmp_path_factory, rows, form, quoting, start):
+    path = tmp_path_factory.mktemp("written") / "data [1].txt"
+    if form == "json":
+        path.write_text("".join(json.dumps({"label": y, "text": x}) + "\n" for x, y in rows))
+    elif form == "parquet":
+        write_parquet(path, ["Text", "Label"], rows)
+    else:
+        with path.open("w", newline="") as file:
+            file.write(start)
+            csv.writer(file, delimiter=form, quoting=quoting).writerows([("text", "label"), *rows])
+    examples = read_as(path, "sst")
+    assert list(zip(*examples.texts, examples.labels, strict=True)) == rows
+    assert examples.notes == []
+
+
+def test_stray_quotes_in_two_rows_join_nothing(read):
+    texts = ['"so good', "fine", 'a gap of 5"', "bad"]
+    assert read(HEADER + "".join(f"{text}\t1\n" for text in texts)).texts == [texts]
+
+
+def test_rows_of_json_that_are_left_out_are_named(read):
+    lines = [
+        '{"text": "a"}',
+        "",
+        '{"text": "b", "label": 1}',
+        '{"text": ',
+        '{"text": 7, "label": 2}',
+    ]
+    examples = read("\n".join(lines))
+    assert examples.texts == [["b", "7"]]
+    assert "a text (line 1)" in examples.notes[0] and "object (line 4)" in examples.notes[1]
+
+
+@pytest.mark.parametrize("is_one_line", [True, False])
+def test_a_field_past_the_limit_is_refused(read, is_one_line):
+    text = ("ab" if is_one_line else "a\n") * MAX_CHARACTERS
+    with pytest.raises(InputError, match="line 3: more than 500,000 characters"):
+        read(f'sentence,sentiment\nfine,1\n"{text}",4\n')

@@ -31,7 +31,7 @@ def test_pairs_are_tokenised_as_transformers_does_and_cuts_are_counted(tiny_bert
     stock = tokenizer(*columns, truncation=True, max_length=9)
     assert ours.ids.tolist() == [token for row in stock["input_ids"] for token in row]
     assert ours.types.tolist() == [kind for row in stock["token_type_ids"] for kind in row]
-    assert (ours.lengths.tolist(), ours.truncated) == ([7, 9], 1)
+    assert (ours.lengths.tolist(), ours.cut.tolist()) == ([7, 9], [False, True])
 
 
 def test_masking_follows_berts_recipe():

@@ -5,12 +5,13 @@ import transformers
 
 from minbert_fast.tasks.model import HeadSpec, MultitaskModel
 from minbert_fast.tasks.saving import save_model
+from minbert_fast.tasks.task import BUILT_IN
 from tests.models import randomised, sample_rows
 
 SPECS = {
-    "sst": HeadSpec("linear", "cls", "cross-entropy"),
-    "quora": HeadSpec("cross-encoder", "cls", "binary-cross-entropy"),
-    "sts": HeadSpec("cosine", "max", "squared-error"),
+    "sst": HeadSpec(BUILT_IN["sst"], "linear", "cls", "cross-entropy"),
+    "quora": HeadSpec(BUILT_IN["quora"], "cross-encoder", "cls", "binary-cross-entropy"),
+    "sts": HeadSpec(BUILT_IN["sts"], "cosine", "max", "squared-error"),
 }
 FILES = {"sst": "ids-sst-dev.csv", "quora": "quora-dev.csv", "sts": "sts-dev.csv"}
 

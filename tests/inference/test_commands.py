@@ -74,6 +74,11 @@ def test_predict_keeps_every_row(command):
     assert "kept 1 row with an empty text (line 5)" in result.stderr
 
 
+def test_a_text_that_is_cut_is_named_by_its_line(command):
+    result = command("predict", f"sentence\na\n{'a ' * 50}\n", "--task=sst")
+    assert len(table(result)) == 2 and "cut 1 row to 40 tokens (line 3)" in result.stderr
+
+
 def test_an_id_stays_text_in_a_spreadsheet(command):
     result = command("predict", 'id\tsentence\n=1+1\ta\n-5\ta\n@x\ta\na,"b\ta\n', "--task=sst")
     assert [row["id"] for row in table(result)] == ["'=1+1", "-5", "'@x", 'a,"b']
@@ -141,10 +146,10 @@ def test_a_failed_embed_leaves_the_earlier_vectors(command, tmp_path):
     ("arguments", "cause"),
     [
         (["predict", "sentence\na\n"], "name a task"),
-        (["predict", "sentence\na\n", "--task=sts"], "no header names the columns sentence1"),
+        (["predict", "sentence\na\n", "--task=sts"], "no header names a text (sentence1"),
         (["predict", "sentence\n", "--task=sst"], "no text in it"),
-        (["evaluate", "id,sentence\n1,a\n", "--task=sst"], "sentence, sentiment"),
-        (["embed", "sentence1,sentence2\na,b\n", "--output=v.npy"], "choose one with --column"),
+        (["evaluate", "id,sentence\n1,a\n", "--task=sst"], "a label (sentiment)"),
+        (["embed", "sentence1,sentence2\na,b\n", "--output=v.npy"], "choose with --text"),
         (["embed", "sentence\na\n", "--output=input.csv"], "exists and is not a .npy file"),
         (["embed", "sentence\na\n", "--output=input.csv/v.npy"], "cannot write"),
     ],

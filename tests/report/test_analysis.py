@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 from minbert_fast.report import analysis
-from minbert_fast.tasks.builtin import TASKS
 from minbert_fast.tasks.metrics import Outcome
+from minbert_fast.tasks.task import BUILT_IN
 
-SST, STS = TASKS["sst"].labels, TASKS["sts"].labels
-OUTCOME = Outcome(*np.array([[0, 0, 0, 2, 2], [0, 1, 1, 2, 0], [9, 1, 3, 0, 2]], dtype=float))
+SST, STS = BUILT_IN["sst"].labels, BUILT_IN["sts"].labels
+OUTCOME = Outcome(
+    "accuracy", *np.array([[0, 0, 0, 2, 2], [0, 1, 1, 2, 0], [9, 1, 3, 0, 2]], dtype=float)
+)
 
 
 def test_confusion_has_a_row_for_each_label():

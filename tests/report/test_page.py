@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from minbert_fast.cli import app
-from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.tasks.task import BUILT_IN, course_file
 from tests.models import ROOT
 from tests.training.jobs import Run
 
@@ -34,11 +34,11 @@ class Page(HTMLParser):
 def run(tiny_bert, tmp_path_factory):
     """Each text appears under both extreme labels, so it must be among the errors."""
     folder = tmp_path_factory.mktemp("report")
-    for task in TASKS.values():
+    for task in BUILT_IN.values():
         rows = [[*task.text_columns, task.labels.column]]
         rows += [[*[MARKUP] * len(task.text_columns), str(y)] for y in (0, task.labels.top)]
         for split in ("train", "dev"):
-            (folder / task.file_name(split)).write_text("\n".join(map("\t".join, rows)))
+            (folder / course_file(task.name, split)).write_text("\n".join(map("\t".join, rows)))
     config = ROOT / "configs/reports/pavel-mixed.json"
     return Run(tiny_bert, folder / "<b>run", {"minbert.data": str(folder)}, config).train()
 

@@ -4,22 +4,22 @@ import pytest
 from minbert_fast.tasks import metrics
 
 
-def outcome(labels, predictions):
-    return metrics.Outcome(np.array(labels), np.array(predictions), np.zeros(len(labels)))
+def outcome(labels, predictions, metric="accuracy"):
+    return metrics.Outcome(metric, np.array(labels), np.array(predictions), np.zeros(len(labels)))
 
 
 def test_scores():
     outcomes = {
         "sst": outcome([0, 1, 2, 3], [0, 1, 2, 4]),
         "quora": outcome([0, 1], [1, 1]),
-        "sts": outcome([1, 2, 3], [1, 3, 2]),
+        "sts": outcome([1, 2, 3], [1, 3, 2], "pearson"),
     }
     expected = {"sst": 0.75, "quora": 0.5, "sts": 0.5, "overall": 2 / 3}
     assert metrics.scores(outcomes) == pytest.approx(expected)
 
 
 def test_a_constant_prediction_has_no_correlation():
-    assert metrics.scores({"sts": outcome([1, 2], [3, 3])}) == {"sts": 0, "overall": 0.5}
+    assert metrics.scores({"sts": outcome([1, 2], [3, 3], "pearson")}) == {"sts": 0, "overall": 0.5}
 
 
 def test_intervals_agree_with_the_normal_approximation():

@@ -17,6 +17,7 @@ from minbert_fast.ops import backend
 from minbert_fast.tasks.model import HeadSpec, MultitaskModel, WordPredictor
 from minbert_fast.tasks.objectives import MaskedWords, Pairs, Supervised
 from minbert_fast.tasks.pooling import POOLINGS
+from minbert_fast.tasks.task import BUILT_IN
 from tests.models import tiny_config
 
 ROWS, LABELS = np.arange(3), np.array([1, 0, 1])
@@ -56,10 +57,10 @@ def test_the_drop_in_with_its_mask_on_the_host():
 
 @pytest.mark.parametrize("pooling", POOLINGS)
 def test_a_task_with_its_ranking_loss(pooling):
-    spec = HeadSpec("cosine", pooling, "squared-error")
+    spec = HeadSpec(BUILT_IN["quora"], "cosine", pooling, "squared-error")
     model = MultitaskModel(BertModel(tiny_config()), {"quora": spec}).to("meta").train()
     pairs = Pairs([TEXTS] * 2, np.arange(6).reshape(3, 2), LABELS == 1, pooling, 20.0)
-    task = Supervised("quora", [TEXTS] * 2, LABELS, pooling, spec.build_loss("quora"), pairs, 0.5)
+    task = Supervised("quora", [TEXTS] * 2, LABELS, pooling, spec.build_loss(), pairs, 0.5)
     assert_never_waits(lambda: task.loss(model, ROWS, ROWS, 0))
 
 

@@ -8,6 +8,17 @@ def run(tiny_bert, tmp_path):
     return Run(tiny_bert, tmp_path / "run")
 
 
+@pytest.fixture
+def command(run, monkeypatch):
+    from typer.testing import CliRunner
+
+    from minbert_fast.cli import app
+
+    # The other tests in this process share its group of one rank.
+    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
+    return lambda *flags: CliRunner().invoke(app, ["train", *run.flags, *flags])
+
+
 @pytest.fixture(autouse=True)
 def no_page(request, monkeypatch):
     """Drawing it takes longer than a tiny run."""

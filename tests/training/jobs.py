@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -42,6 +43,14 @@ class Run:
     def but(self, settings, name="other"):
         return replace(self, output=self.output.with_name(name), settings=self.settings | settings)
 
+    def stopped_after(self, step, name=None):
+        """What is left of this finished run, had it been killed during its next save."""
+        run, kept = self.but({}, name or f"stopped-{step}"), f"checkpoints/step-{step}"
+        shutil.copytree(self.output / kept, run.output / kept)
+        (run.output / "checkpoints/partial").mkdir()
+        (run.output / "checkpoints/partial/state.json").write_text("{")
+        return run
+
     @property
     def assignments(self):
         return [f"{key}={json.dumps(value)}" for key, value in (SMALL | self.settings).items()]
@@ -77,12 +86,29 @@ class Run:
         return [step[key] for step in run_files.read_history(self.output)["steps"]]
 
 
+def assert_refused(result, cause):
+    assert (result.exit_code, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ") and cause in line
+
+
+def assert_same_run(resumed, unbroken):
+    for key in ("task", "tokens", "lr", "loss"):
+        assert resumed.logged(key) == unbroken.logged(key)
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
+    assert resumed.metrics["dev"] == unbroken.metrics["dev"]
+
+
 def launch(ranks, *arguments):
+    command = launch_command(ranks, *arguments)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+
+
+def launch_command(ranks, *arguments):
     """The real `deepspeed` command, on CPUs where there are too few GPUs."""
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         port = unused.getsockname()[1]
     on_cpus = ["env", "DS_ACCELERATOR=cpu"] * (torch.cuda.device_count() < ranks)
     launcher = [Path(sys.executable).with_name("deepspeed"), f"--master_port={port}"]
-    command = [*on_cpus, *launcher, f"--num_accelerators={ranks}", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    return [*on_cpus, *launcher, f"--num_accelerators={ranks}", *arguments]

@@ -64,7 +64,7 @@ class Plain(nn.Module):
             return self.ranking(*ranked)
         inputs = [[side] for side in texts] if separate else [texts]
         outputs = self.heads[task](*(self.pool(spec.pooling, *each) for each in inputs))
-        loss = spec.build_loss(task)(outputs, labels).mean()
+        loss = spec.build_loss()(outputs, labels).mean()
         return (
             loss + chosen.ranking_weight * self.ranking(*ranked) if chosen.ranking_weight else loss
         )

@@ -39,6 +39,7 @@ AT_EVERY_STAGE = {
 ZERO = [{"stage": stage} for stage in range(3)]
 # ZeRO-3 keeps small tensors gathered, and by default all of a tiny model's would count as small.
 ZERO.append({"stage": 3, "stage3_param_persistence_threshold": 100})
+CPU = {"device": "cpu"}
 SCENARIOS = {
     **{
         f"{name}-zero{stage}": settings | {"zero_optimization": ZERO[stage]}
@@ -47,8 +48,15 @@ SCENARIOS = {
     },
     "cross-encoder-ranking": {"minbert.tasks.quora.ranking_weight": 1},
     "torch-optimizer": {"minbert.optimizer": "torch"},
-    "offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+    "offload": {"zero_optimization": {"stage": 2, "offload_optimizer": CPU}},
+    "offload-zero1": {"zero_optimization": {"stage": 1, "offload_optimizer": CPU}},
+    "offload-zero3": {
+        "zero_optimization": ZERO[3] | {"offload_optimizer": CPU, "offload_param": CPU},
+        "gradient_accumulation_steps": 2,
+    },
 }
+# Step 2 is before the third head's first step.
+RESUMED = {"minbert.checkpoint_every": 2, "minbert.keep_checkpoints": 3}
 MLM = {"minbert.stages": [{"objective": "mlm"}, {}]}
 
 
@@ -71,6 +79,15 @@ def with_nan_in_the_last_group(run):
         return run.but(settings, run.output.name).train()
 
 
+def resume_both_ways(run, ranks):
+    """From its own checkpoint, and from one that a single rank saved."""
+    run.train()
+    own = run.but({}, f"{run.output.name}-resumed")
+    ranks.on_first(lambda: run.stopped_after(2, own.output.name))
+    own.train(resume=True)
+    run.but({}, f"{run.output.name}-from-one").train(resume=True)
+
+
 def main(model, folder):
     ranks = Ranks.from_environment()
     with patch("minbert_fast.report.page.write_page"), ranks.disconnecting():
@@ -81,6 +98,7 @@ def main(model, folder):
             with_nan_in_the_last_group(base.but({}, f"nan-zero{stage}"))
             base.but(MLM, f"mlm-zero{stage}").train()
             base.but({"bf16.enabled": True}, f"bf16-zero{stage}").train()
+            resume_both_ways(base.but(RESUMED, f"saved-zero{stage}"), ranks)
         mine = slice(2 * ranks.rank, 2 * ranks.rank + 2)
         vectors = torch.eye(4, device=ranks.device)[mine].requires_grad_()
         losses = ranking_loss(

@@ -10,27 +10,12 @@ import pytest
 import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from typer.testing import CliRunner
 
-from minbert_fast.cli import app
 from minbert_fast.errors import InputError
 from minbert_fast.report.run_files import read_history, read_predictions
 from minbert_fast.training.corpus import SAMPLE
-from tests.training.jobs import EXACT, launch
+from tests.training.jobs import EXACT, assert_refused, launch
 from tests.training.plain import Plain, assert_trains_as_plain_pytorch
-
-
-@pytest.fixture
-def command(run, monkeypatch):
-    # The other tests in this process share its group of one rank.
-    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
-    return lambda *flags: CliRunner().invoke(app, ["train", *run.flags, *flags])
-
-
-def assert_refused(result, cause):
-    assert (result.exit_code, result.stdout) == (1, "")
-    (line,) = result.stderr.splitlines()
-    assert line.startswith("error: ") and cause in line
 
 
 @pytest.mark.draws_page
@@ -114,6 +99,11 @@ def test_a_run_that_diverges_stops(run):
         ("--set=zero_optimization.stage=4", "expected 0, 1, 2 or 3"),
         ("--set=minbert.max_length=65", "the model's limit is 64"),
         ('--set=minbert.trainable=["head.*"]', 'pattern "head.*" matches no parameter'),
+        ("--set=zero_optimization.offload_optimizer.device=nvme", "device is nvme"),
+        ("--set=zero_optimization.offload_param.device=cpu", "offload_param needs ZeRO stage 3"),
+        ("--set=bf16.bf16_optimizer_states=true", "bf16.bf16_optimizer_states is not supported"),
+        ('--set=scheduler={"type":"WarmupLR","params":{"steps":1}}', "argument 'steps'"),
+        ("--label=stars", "needs --train"),
         ("--max-steps=0", "max_steps is 0"),
         ("--model=./no/such/model", "model ./no/such/model is not a folder here"),
     ],

@@ -5,7 +5,8 @@ import pytest
 
 from minbert_fast.errors import InputError
 from minbert_fast.training.config import load_config
-from minbert_fast.training.settings import Settings, Stage, TaskSettings
+from minbert_fast.training.settings import Settings, Stage
+from minbert_fast.training.task_settings import TaskSettings
 from tests.models import ROOT
 
 
@@ -85,6 +86,14 @@ def test_a_bad_file_names_the_cause(write, content, cause):
         ("minbert.tasks.sts.oversample=true", "oversample needs classes"),
         ('minbert.stages=[{"tasks":[]}]', "stages.0: it has no task"),
         ('minbert.stages=[{"text_files":["a"]}]', 'text_files needs "objective": "mlm"'),
+        ("minbert.tasks.overall.train=a", '"overall" is reserved'),
+        ("minbert.tasks.train.train=a", '"train" is reserved'),
+        ("minbert.tasks.a/b.train=a", "letters, digits"),
+        ("minbert.tasks.sst.kind=score", "has fixed labels"),
+        ('minbert.tasks={"a":{"train":"a"},"sst":{}}', "tasks.sst has no train file"),
+        ('minbert.tasks.a={"train":"a","classes":["x","X"]}', "names one twice"),
+        ('minbert.tasks.a={"train":"a","range":[2,1]}', "range is [lowest, highest]"),
+        ('scheduler.params.decay_lr_rate="auto"', 'decay_lr_rate cannot be "auto"'),
         ("train_batch_size=0", "expected a whole number above 0"),
         ("gradient_clipping=-1", "gradient_clipping is -1"),
     ],

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from minbert_fast.tasks.builtin import TASKS
+from minbert_fast.tasks.task import BUILT_IN
 from minbert_fast.training.config import load_config
 from tests.models import ROOT
 
@@ -28,7 +28,7 @@ SYSTEMS = {
     "wu-three-stages": WU,
     "wu-three-stages-regularised": WU,
 }
-ALL, THREE_STAGES = {*TASKS}, [{"quora"}, {"quora", "sts"}, {*TASKS}]
+ALL, THREE_STAGES = {*BUILT_IN}, [{"quora"}, {"quora", "sts"}, {*BUILT_IN}]
 
 
 def load(name):
@@ -36,7 +36,7 @@ def load(name):
 
 
 def describe(name, chosen):
-    spec = chosen.head_spec(TASKS[name], 768)
+    spec = chosen.head_spec(BUILT_IN[name], 768)
     extras = {
         spec.loss: spec.loss not in ("binary-cross-entropy", "squared-error"),
         "hidden": spec.hidden == (768,),
@@ -51,7 +51,7 @@ def test_there_is_one_config_for_each_system_and_the_manual_names_it():
     for name in SYSTEMS:
         (row,) = (row for row in rows if row.startswith(f"| `{name}`"))
         reported = load(name).settings.reported
-        assert " / ".join(f"{getattr(reported, task):.3f}"[1:] for task in TASKS) in row
+        assert " / ".join(f"{getattr(reported, task):.3f}"[1:] for task in BUILT_IN) in row
 
 
 @pytest.mark.parametrize("name", SYSTEMS)

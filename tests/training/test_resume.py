@@ -1,12 +1,14 @@
 import json
+import math
+import resource
 import shutil
 
 import pytest
-import torch
 
 from minbert_fast.errors import InputError
 from minbert_fast.training.corpus import SAMPLE
-from tests.training.jobs import launch
+from minbert_fast.training.loop import Trainer
+from tests.training.jobs import assert_same_run
 
 SAVING = {
     "minbert.max_steps": 15,
@@ -15,41 +17,44 @@ SAVING = {
     "minbert.eval_every": 5,
     "minbert.lr": 1e-3,
 }
+CPU = {"device": "cpu"}
 
 
-def stopped_after(step, finished):
-    """What is left of a run that was killed while it wrote its next checkpoint."""
-    run, name = finished.but({}, f"stopped-{step}"), f"checkpoints/step-{step}"
-    shutil.copytree(finished.output / name, run.output / name)
-    (run.output / "checkpoints/partial").mkdir()
-    (run.output / "checkpoints/partial/state.json").write_text("{")
-    return run
+def assert_resumes(run, unbroken, step):
+    assert run.train(resume=True).metrics["train"]["resumed_from"] == step
+    assert_same_run(run, unbroken)
 
 
-def assert_same_run(resumed, unbroken, step):
-    for key in ("task", "tokens", "lr", "loss"):
-        assert resumed.logged(key) == unbroken.logged(key)
-    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
-    assert resumed.metrics["dev"] == unbroken.metrics["dev"]
-    assert (resumed.metrics["train"]["resumed_from"], resumed.metrics["train"]["steps"]) == (
-        step,
-        15,
-    )
-
-
-def test_a_new_process_goes_on_exactly_on_two_ranks(run):
-    unbroken = run.but(SAVING)
-    assert (done := launch(2, "train.py", *unbroken.flags)).returncode == 0, done.stderr
-    resumed = stopped_after(8, unbroken)
-    assert (done := launch(2, "train.py", *resumed.flags, "--resume")).returncode == 0, done.stderr
-    assert_same_run(resumed, unbroken, 8)
+def saved(run):
+    return {path.name for path in (run.output / "checkpoints").iterdir()}
 
 
 @pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("bf16", [False, True])
 def test_every_zero_stage_and_precision(run, stage, bf16):
     unbroken = run.but(SAVING | {"zero_optimization.stage": stage, "bf16.enabled": bf16}).train()
-    assert_same_run(stopped_after(8, unbroken).train(resume=True), unbroken, 8)
+    assert_resumes(unbroken.stopped_after(8), unbroken, 8)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"zero_optimization": {"stage": 2, "offload_optimizer": CPU}},
+        {"zero_optimization": {"stage": 3, "offload_optimizer": CPU, "sub_group_size": 1000}},
+        {
+            "scheduler": {
+                "type": "WarmupDecayLR",
+                "params": {"total_num_steps": "auto", "warmup_num_steps": 5},
+            }
+        },
+        {"minbert.optimizer": "torch", "gradient_accumulation_steps": 2},
+        pytest.param({"bf16.enabled": False, "fp16.enabled": True}, marks=pytest.mark.gpu),
+    ],
+    ids=["offload", "subgroups", "scheduler", "torch", "fp16"],
+)
+def test_other_engines(run, settings):
+    unbroken = run.but(SAVING | settings).train()
+    assert_resumes(unbroken.stopped_after(8), unbroken, 8)
 
 
 @pytest.mark.parametrize("zero_stage", [1, 3])
@@ -60,34 +65,75 @@ def test_within_between_and_after_stages(run, zero_stage):
     unbroken = run.but(SAVING | settings).train()
     first, second, last = json.loads((unbroken.output / "history.json").read_text())["stage_ends"]
     for step in (first, second, second + 1, last):
-        assert_same_run(stopped_after(step, unbroken).train(resume=True), unbroken, step)
+        assert_resumes(unbroken.stopped_after(step), unbroken, step)
 
 
 def test_old_checkpoints_are_pruned(run):
-    run = run.but({"minbert.checkpoint_every": 1}).train()
-    assert {path.name for path in (run.output / "checkpoints").iterdir()} == {"step-5", "step-6"}
+    assert saved(run.but({"minbert.checkpoint_every": 1}).train()) == {"step-5", "step-6"}
 
 
 def test_refuses_other_settings_or_data_but_not_moved_data(run, tmp_path):
     run, data = run.but(SAVING, "run").train(), shutil.copytree(SAMPLE, tmp_path / "data")
     with pytest.raises(InputError, match=r"minbert\.lr was 0\.001, and is now 0\.5"):
         run.but({"minbert.lr": 0.5}, "run").prepare(resume=True)
+    with pytest.raises(InputError, match="scheduler was null"):
+        run.but({"scheduler.type": "WarmupLR"}, "run").prepare(resume=True)
+    with pytest.raises(InputError, match="the number of stages was 1"):
+        run.but({"minbert.stages": [{}, {}]}, "run").prepare(resume=True)
     moved = run.but({"minbert.data": str(data)}, "run")
-    assert moved.prepare(resume=True).resumed.step == 15
+    assert moved.prepare(resume=True).resumed.progress.step == 15
     with (data / "sts-train.csv").open("a") as file:
         file.write("One more.\tAnd another.\t1\n")
     with pytest.raises(InputError, match="the training data of sts"):
         moved.prepare(resume=True)
 
 
-def test_a_damaged_checkpoint_is_named(run):
-    run = stopped_after(8, run.but(SAVING).train())
-    for path in run.output.glob("checkpoints/step-8/deepspeed/*"):
-        path.write_bytes(path.read_bytes()[:1000])
-    with pytest.raises(InputError, match="step-8 does not load"):
-        run.train(resume=True)
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("weights.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
+        ("exp_avg_sq.safetensors", lambda data: data[:1000]),
+        ("state.json", lambda data: b""),
+        ("checksums.json", lambda data: b"{}"),
+    ],
+)
+def test_a_damaged_checkpoint_leaves_the_one_before(run, name, damage):
+    unbroken = run.but(SAVING).train()
+    run = unbroken.stopped_after(12)
+    (path := run.output / "checkpoints/step-12" / name).write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match=r"step-12 is damaged .* no checkpoint is whole"):
+        run.prepare(resume=True)
+    shutil.copytree(unbroken.output / "checkpoints/step-8", run.output / "checkpoints/step-8")
+    assert_resumes(run, unbroken, 8)
+    assert "step-12 is damaged" in (run.output / "history.json").read_text()
+
+
+def test_a_save_that_finds_no_room_leaves_the_one_before(run):
+    unbroken = run.but(SAVING | {"tensorboard.enabled": False}).train()
+    run = unbroken.stopped_after(8).but({"minbert.keep_checkpoints": 1}, "stopped-8")
+    room = (run.output / "checkpoints/step-8/weights.safetensors").stat().st_size // 2
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(InputError, match=r"cannot write .*; --resume goes on from step 8"):
+            run.train(resume=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved(run) == {"step-8"}
+    assert_resumes(run, unbroken, 8)
+
+
+@pytest.mark.parametrize("every", [0, 4])
+def test_a_weight_that_is_not_finite_is_never_saved(run, every):
+    job = (run := run.but({"minbert.checkpoint_every": every})).prepare()
+    job.model.bert.pooler.dense.bias.data[0] = math.inf  # No step reads it, so none is skipped.
+    with pytest.raises(InputError, match=r"pooler\.dense\.bias is no longer finite"):
+        Trainer(job).run()
+    assert not saved(run) and not (run.output / "model").exists()
 
 
 def test_a_run_is_never_overwritten_unasked(run):
     with pytest.raises(InputError, match="is not empty; add --resume"):
         run.train().prepare()
+    with pytest.raises(InputError, match="a finished run with no checkpoint"):
+        run.prepare(resume=True)

@@ -1,15 +1,18 @@
 """Real DeepSpeed engines against plain PyTorch."""
 
 import json
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from minbert_fast.report.run_files import read_predictions
 from minbert_fast.tasks.ranking import ranking_loss
-from tests.training.jobs import EXACT, launch
+from tests.models import ROOT
+from tests.training.jobs import EXACT, assert_same_run, launch
 from tests.training.plain import assert_trains_as_plain_pytorch, train_plainly
-from tests.training.scenarios import MLM, SCENARIOS, scenario, with_nan_in_the_last_group
+from tests.training.scenarios import MLM, RESUMED, SCENARIOS, scenario, with_nan_in_the_last_group
 from tests.updates import assert_same_updates
 
 every_stage = pytest.mark.parametrize("stage", range(4))
@@ -18,6 +21,10 @@ every_stage = pytest.mark.parametrize("stage", range(4))
 @pytest.fixture(scope="module")
 def two_ranks(tiny_bert, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-ranks")
+    with patch("minbert_fast.report.page.write_page"):
+        alone = scenario("clipped-zero1", tiny_bert, folder).but(RESUMED, "alone").train()
+    for stage in range(4):
+        alone.stopped_after(2, f"saved-zero{stage}-from-one")
     done = launch(2, "--module", "tests.training.scenarios", tiny_bert, folder)
     assert done.returncode == 0, done.stderr[-4000:]
     return lambda name: scenario(name, tiny_bert, folder)
@@ -53,6 +60,51 @@ def test_one_rank_and_two_give_plain_pytorchs_result(name, two_ranks, tiny_bert,
     for task, predictions in read_predictions(one.output).items():
         losses = read_predictions(two.output)[task].outcome.losses
         assert losses == pytest.approx(predictions.outcome.losses, rel=1e-3, abs=1e-4)
+
+
+@every_stage
+def test_two_ranks_resume_exactly(two_ranks, stage):
+    resumed = two_ranks(f"saved-zero{stage}-resumed")
+    assert resumed.metrics["train"]["resumed_from"] == 2
+    assert_same_run(resumed, two_ranks(f"saved-zero{stage}"))
+
+
+@every_stage
+def test_resuming_on_another_number_of_ranks_and_another_stage(two_ranks, stage):
+    down = two_ranks(f"saved-zero{stage}").stopped_after(2, f"saved-zero{stage}-to-one")
+    down = down.but({"zero_optimization": {"stage": 3 - stage}}, down.output.name)
+    for run in (down.train(resume=True), two_ranks(f"saved-zero{stage}-from-one")):
+        assert run.metrics["train"]["resumed_from"] == 2
+        assert_trains_as_plain_pytorch(run)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"), [("zero0", 0), ("ds", 1), ("zero2", 2), ("zero3", 3), ("offload", 2)]
+)
+def test_each_bundled_zero_config(run, name, stage):
+    run = replace(run, config=ROOT / "configs" / f"{name}.json").but(EXACT).train()
+    assert run.metrics["train"]["zero_stage"] == stage
+    assert_trains_as_plain_pytorch(run)
+
+
+def test_a_config_written_for_transformers(run, tmp_path):
+    def auto(*keys):
+        return dict.fromkeys(keys, "auto")
+
+    schedule = auto("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")
+    zero = {"stage": 3, "overlap_comm": True, "sub_group_size": 1e9}
+    zero |= auto("reduce_bucket_size", "stage3_prefetch_bucket_size")
+    config = {
+        "fp16": {"enabled": "auto", "loss_scale": 0, "hysteresis": 2},
+        "optimizer": {"type": "AdamW", "params": auto("lr", "betas", "eps", "weight_decay")},
+        "scheduler": {"type": "WarmupDecayLR", "params": schedule | {"warmup_type": "linear"}},
+        "zero_optimization": zero | {"offload_optimizer": {"device": "cpu", "pin_memory": True}},
+        **auto("gradient_clipping", "train_batch_size", "train_micro_batch_size_per_gpu"),
+    }
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    run = replace(run, config=path).but({"minbert.lr": 0.004, "minbert.warmup": 1 / 3})
+    # DeepSpeed's schedulers run one step behind.
+    assert run.train().logged("lr") == pytest.approx([0, 0, 0.002, 0.004, 0.003, 0.002])
 
 
 @every_stage

@@ -1,0 +1,118 @@
+"""Time and memory as files grow, and a rank's memory at each ZeRO stage. Prints Markdown rows.
+
+python benchmarks/scale.py load|predict|ranks
+"""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+_ROWS = (100_000, 1_000_000)
+_CONFIGS = Path(__file__).parents[1] / "configs"
+_COMMAND = (sys.executable, "-m", "minbert_fast")
+# What `train` does before its first step, apart from loading the model.
+_LOAD = """
+import sys, time
+from minbert_fast.tasks.saving import load_config, load_tokenizer
+from minbert_fast.training.corpus import Corpus, Tokeniser
+from minbert_fast.training.settings import Settings
+
+settings = Settings(tasks={"pairs": {"train": sys.argv[1]}})
+tokeniser = Tokeniser(load_tokenizer(settings.model, load_config(settings.model)), 512, [])
+started = time.perf_counter()
+corpus = Corpus.read(settings)
+corpus.fingerprints()
+read = time.perf_counter()
+tokens = [tokeniser.inputs(each["pairs"], separate=False) for each in (corpus.train, corpus.dev)]
+print(f"{read - started:.1f} | {time.perf_counter() - read:.1f}", end="")
+"""
+_TINY_MODEL = """
+import sys, transformers
+name = "google-bert/bert-base-uncased"
+sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+config = transformers.BertConfig(num_hidden_layers=1, **sizes)
+transformers.BertModel(config).save_pretrained(sys.argv[1])
+transformers.AutoTokenizer.from_pretrained(name).save_pretrained(sys.argv[1])
+"""
+
+
+def write_pairs(path: Path, count: int) -> Path:
+    """Different pairs of about Quora's length, from the bundled sample's words."""
+    sample = Path(__file__).parents[1] / "minbert_fast/data/sample/quora-train.csv"
+    words, rng = np.array(sample.read_text().split()), np.random.default_rng(0)
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "question1", "question2", "is_duplicate"])
+        for index in range(count):
+            texts = (" ".join(row) for row in words[rng.integers(len(words), size=(2, 11))])
+            writer.writerow([index, *texts, index % 2])
+    return path
+
+
+def run(command: Sequence[str | Path], output: Path) -> str:
+    """Returns its peak memory in GiB. A child starts at this process's size, so keep that small."""
+    with output.open("w") as file:
+        process = subprocess.Popen(command, stdout=file)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return f"{usage.ru_maxrss / 2**20:.2f}"
+
+
+def load(folder: Path) -> None:
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    print("| Pairs | File, MB | Cache | Reading, s | Tokenising, s | Peak GiB |")
+    for count in _ROWS:
+        path, printed = write_pairs(folder / "pairs.csv", count), folder / "printed"
+        for cache in ("empty", "filled"):
+            peak = run([sys.executable, "-c", _LOAD, path], printed)
+            size = path.stat().st_size / 1e6
+            print(f"| {count:,} | {size:.0f} | {cache} | {printed.read_text()} | {peak} |")
+
+
+def predict(folder: Path) -> None:
+    printed, model = folder / "printed", folder / "run" / "model"
+    run([sys.executable, "-c", _TINY_MODEL, folder / "tiny"], printed)
+    run([*_COMMAND, "train", f"--model={folder / 'tiny'}", f"--output={model.parent}"], printed)
+    vectors = ["--text=question1", f"--output={folder / 'vectors.npy'}"]
+    print("| Rows | evaluate | predict | embed |")
+    for count in _ROWS:
+        path = write_pairs(folder / "pairs.csv", count)
+        peaks = [
+            run([*_COMMAND, name, model, path, "--task=quora", *flags], printed)
+            for name, flags in (("evaluate", []), ("predict", []), ("embed", vectors))
+        ]
+        print(f"| {count:,} | {' | '.join(peaks)} |")
+
+
+def ranks(folder: Path) -> None:
+    print("| Config | One rank | Each of two ranks |")
+    for name in ("zero0", "ds", "zero2", "zero3", "offload"):
+        peaks = []
+        for count in (1, 2):
+            launcher = Path(sys.executable).with_name("deepspeed"), f"--num_accelerators={count}"
+            flags = f"--config={_CONFIGS / name}.json", "--max-steps=3"
+            with tempfile.TemporaryDirectory(dir=folder) as output:
+                script = _CONFIGS.with_name("train.py")
+                run([*launcher, script, *flags, f"--output={output}"], folder / "printed")
+                metrics = json.loads(Path(output, "metrics.json").read_bytes())
+            peaks.append(f"{metrics['train']['peak_host_memory_gib']:.1f}")
+        print(f"| `{name}.json` | {' | '.join(peaks)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (load, predict, ranks)}
+    if sys.argv[1:] not in [[name] for name in parts]:
+        sys.exit(__doc__)
+    # The Hub's files stay where they are when `load` moves the cache.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[sys.argv[1]](Path(scratch))

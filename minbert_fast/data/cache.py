@@ -1,0 +1,70 @@
+"""Keeps large token arrays on disk, under a digest of the texts and the tokenizer."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from minbert_fast.data.tokens import Sequences, tokenise
+from minbert_fast.errors import first_line
+
+_SMALLEST = 10_000  # Fewer rows take under a second to tokenise.
+_MAX_BYTES = 4 << 30
+_ROWS_PER_DIGEST = 4096
+
+
+def cached_tokenise(
+    tokenizer: Any, columns: Sequence[list[str]], max_length: int, say: Callable[[str], None]
+) -> Sequences:
+    if len(columns[0]) < _SMALLEST:
+        return tokenise(tokenizer, columns, max_length)
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = root / "minbert_fast" / f"tokens-{_digest(tokenizer, columns, max_length)}.npz"
+    try:
+        with np.load(path) as stored:  # A zip file, so its checksums are verified.
+            sequences = Sequences(**stored)
+        with suppress(OSError):
+            path.touch()
+        return sequences
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError, EOFError, BadZipFile) as error:
+        say(f"{path} does not load ({first_line(error)}), so the texts were tokenised again")
+    sequences = tokenise(tokenizer, columns, max_length)
+    try:
+        _store(path, sequences)
+    except OSError as error:
+        say(f"cannot keep tokens in {path.parent} ({error.strerror}); XDG_CACHE_HOME moves it")
+    return sequences
+
+
+def _digest(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> str:
+    # Each call leaves its own truncation and padding in the tokenizer's state.
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": 0, "padding": 0}
+    options = max_length, tokenizer.truncation_side, tokenizer.split_special_tokens
+    digest = hashlib.sha256(json.dumps([rules, options], sort_keys=True).encode())
+    for start in range(0, len(columns[0]), _ROWS_PER_DIGEST):
+        digest.update(json.dumps([c[start : start + _ROWS_PER_DIGEST] for c in columns]).encode())
+    return digest.hexdigest()[:32]
+
+
+def _store(path: Path, tokens: Sequences) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        partial = Path(scratch, path.name)
+        np.savez(
+            partial, ids=tokens.ids, types=tokens.types, lengths=tokens.lengths, cut=tokens.cut
+        )
+        partial.replace(path)
+    total = 0
+    with suppress(FileNotFoundError):  # Another rank may be pruning too.
+        for each in sorted(path.parent.glob("tokens-*.npz"), key=os.path.getmtime, reverse=True):
+            if (total := total + each.stat().st_size) > _MAX_BYTES and each != path:
+                each.unlink()

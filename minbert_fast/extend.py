@@ -1,0 +1,36 @@
+"""Heads and losses of your own. docs/tasks.md has an example."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from minbert_fast.tasks.heads import HEADS, Head, Layers
+from minbert_fast.tasks.losses import LOSSES, CrossEntropy, Loss, SquaredError
+from minbert_fast.tasks.model import is_built_in
+
+__all__ = ["CrossEntropy", "Head", "Layers", "Loss", "SquaredError", "main", "register"]
+
+_Part = TypeVar("_Part", bound=type)
+
+
+def register(name: str) -> Callable[[_Part], _Part]:
+    """A class decorator. Settings can then name the head or the loss."""
+
+    def add(part: _Part) -> _Part:
+        if not issubclass(part, Head | Loss):
+            raise TypeError(f"{part.__name__} is neither a Head nor a Loss")
+        table: dict[str, Any] = HEADS if issubclass(part, Head) else LOSSES
+        if name in table and is_built_in(table[name]):
+            raise ValueError(f"{name} is built in; choose another name")
+        table[name] = part
+        return part
+
+    return add
+
+
+def main() -> None:
+    """Runs the `minbert-fast` command line, in a script that has registered its parts."""
+    from minbert_fast.cli import app
+
+    # The deepspeed launcher puts this before the command's name. The environment has it too.
+    app([argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")])
