@@ -93,7 +93,7 @@ def predict(folder: Path) -> None:
 
 
 def ranks(folder: Path) -> None:
-    print("| Config | One rank | Each of two ranks |")
+    print("| Config | One rank | The first of two |")
     for name in ("zero0", "ds", "zero2", "zero3", "offload"):
         peaks = []
         for count in (1, 2):
