@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,11 +22,10 @@ _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _ONE_JSON_VALUE = re.compile(r'\s*(\[\s*\{\s*"|[\[{\s]+$)')  # As its first line.
 _NO_SEPARATOR = "\x1f"
 # By default DuckDB samples the file, guesses at comments and titles, and drops rows silently.
-_OPTIONS = """sample_size=-1, comment='', skip=0, header=false, store_rejects=true,
+_OPTIONS = """sample_size=-1, comment='', skip=0, header=false, ignore_errors=true,
     hive_partitioning=false"""
-# Past the limit DuckDB spills to disk, so memory does not grow with the file.
-_DATABASE: dict[str, Any] = {"memory_limit": "256MB", "threads": 1}
-_ROWS_PER_FETCH = 2048
+_SNIFFING_MEMORY = "256MB"  # Or DuckDB would cache the whole file as it looks for quotes.
+_ROWS_PER_FETCH = 256
 
 
 class Record(NamedTuple):
@@ -105,7 +104,7 @@ def _database(path: Path, advice: str) -> Iterator[tuple[Any, Path]]:
     with (
         reading(path),
         tempfile.TemporaryDirectory() as scratch,
-        duckdb.connect(config={**_DATABASE, "temp_directory": scratch}) as database,
+        duckdb.connect(config={"threads": 1, "temp_directory": scratch}) as database,
     ):
         database.execute("set enable_progress_bar = false")  # It would print among the results.
         alias = Path(scratch, "input")
@@ -136,30 +135,48 @@ def _delimited_records(path: Path, header: int, separator: str, width: int) -> I
         with copy.open("w", encoding="utf-8") as file:
             file.write(f"{separator.join(columns)}\n")
             file.writelines(islice(text_lines(path), header, None))
-        options = f"{_OPTIONS}, delim='{separator}', columns={columns}"
-        quote = database.execute(f"select Quote from sniff_csv(?, {options})", [str(copy)])
-        # It may take apostrophes for quotes, and join the rows between two of them.
-        options += """, quote='"'""" * (quote.fetchone() == ("'",))
-        kept = "quoted"
-        rows, rejects = _load(database, copy, kept, options)
+        layout = f"{_OPTIONS}, delim='{separator}', columns={columns}"
+        kept, options = "quoted", f"{layout}, auto_detect=false, {_quoting(database, copy, layout)}"
+        rows, rejects = _count(database, copy, kept, options)
         if separator == "\t" and rows + rejects < sum(1 for _ in filled_lines(copy)):
             # Stray quotes in two rows would join them, and all between, into one field.
-            literal = f"{_OPTIONS}, delim='\t', columns={columns}, quote='', escape=''"
-            plain_rows, plain_rejects = _load(database, copy, "plain", literal)
-            kept = "plain" if plain_rows > rows and plain_rejects <= rejects else kept
-        refused = f"select line, first(csv_line) from {kept}_errors group by line order by line"
-        found = _fetch(database, f"from {kept}"), _fetch(database, refused)
-        yield from islice(_in_order(text_lines(copy), header - 1, *found), 1, None)
+            literal = f"{layout}, auto_detect=false, quote='', escape=''"
+            plain_rows, plain_rejects = _count(database, copy, "plain", literal)
+            if plain_rows > rows and plain_rejects <= rejects:
+                kept, options = "plain", literal
+        # Read again rather than stored, so that memory does not grow with the file.
+        accepted = _fetch(database, f"from read_csv(?, {options})", str(copy))
+        refused = _fetch(database, f"from {kept} order by line")
+        yield from islice(_in_order(text_lines(copy), header - 1, accepted, refused), 1, None)
 
 
-def _load(database: Any, file: Path, name: str, options: str) -> tuple[int, int]:
-    """Returns the numbers of rows and of rejects."""
-    options += f", rejects_table='{name}_rejects', rejects_scan='{name}_scans'"
-    database.execute(f"create table {name} as from read_csv(?, {options})", [str(file)])
+def _quoting(database: Any, file: Path, options: str) -> str:
+    """The options for the file's quotes, as DuckDB finds them."""
+
+    def sniff(more: str = "") -> list[str]:
+        query = f"select Quote, Escape from sniff_csv(?, {options}{more})"
+        (found,) = database.execute(query, [str(file)]).fetchall()
+        # It may take apostrophes for quotes, and join the rows between two of them.
+        return sniff(""", quote='"'""") if found[0] == "'" else found
+
+    found = None
+    database.execute(f"set memory_limit = '{_SNIFFING_MEMORY}'")
+    with suppress(duckdb.OutOfMemoryException):  # A batch of very long texts needs more.
+        found = sniff()
+    database.execute("set memory_limit = '-1'")
+    quote, escape = (each.replace("(empty)", "").replace("'", "''") for each in found or sniff())
+    return f"quote='{quote}', escape='{escape}'"
+
+
+def _count(database: Any, file: Path, name: str, options: str) -> tuple[int, int]:
+    """Returns the numbers of rows and of rejects, and leaves the rejects in the table `name`."""
+    options += f", store_rejects=true, rejects_table='{name}_errors', rejects_scan='{name}_scans'"
+    # Naming every column makes it parse them all, as reading does.
+    query = f"select count(*), count(columns(*)) from read_csv(?, {options})"
+    ((rows, *_),) = database.execute(query, [str(file)]).fetchall()
     # A temporary table is seen by one cursor only.
-    database.execute(f"create table {name}_errors as select line, csv_line from {name}_rejects")
-    counts = f"(select count(*) from {name}), (select count(distinct line) from {name}_errors)"
-    return database.execute(f"select {counts}").fetchone()
+    by_line = f"select line, first(csv_line) from {name}_errors group by line"
+    return rows, database.execute(f"create table {name} as {by_line}").fetchone()[0]
 
 
 def _fetch(database: Any, query: str, *parameters: str) -> Iterator[Any]:

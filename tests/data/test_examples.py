@@ -189,3 +189,9 @@ def test_a_field_past_the_limit_is_refused(read, is_one_line):
     text = ("ab" if is_one_line else "a\n") * MAX_CHARACTERS
     with pytest.raises(InputError, match="line 3: more than 500,000 characters"):
         read(f'sentence,sentiment\nfine,1\n"{text}",4\n')
+
+
+def test_rows_that_outgrow_the_sniffers_memory_are_read(read, monkeypatch):
+    monkeypatch.setattr("minbert_fast.data.table._SNIFFING_MEMORY", "1MB")
+    text = "long, " * 50_000 + "and over"
+    assert read("text,label\n" + f'"{text}",1\n' * 10).texts == [[text] * 10]
