@@ -65,6 +65,21 @@ def join(parts: Sequence[Sequences]) -> Sequences:
     )
 
 
+def column_groups(columns: list[list[str]], separate: bool) -> list[list[list[str]]]:
+    """The columns of each of a head's inputs: one input for each text, or one for them all."""
+    return [[column] for column in columns] if separate else [columns]
+
+
+def example_lengths(inputs: Sequence[Sequences]) -> np.ndarray:
+    """Each example's tokens, over all of a head's inputs."""
+    return np.sum([each.lengths for each in inputs], axis=0)
+
+
+def cut_examples(inputs: Sequence[Sequences]) -> np.ndarray:
+    """The rows that were cut to fit in any of a head's inputs."""
+    return np.flatnonzero(np.any([each.cut for each in inputs], axis=0))
+
+
 def tokenise(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> Sequences:
     """One sequence for each row: `[CLS] a [SEP]`, or with two columns `[CLS] a [SEP] b [SEP]`."""
     parts = []

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
-from minbert_fast.data.tokens import Sequences, tokenise
+from minbert_fast.data.tokens import (
+    Sequences,
+    column_groups,
+    cut_examples,
+    example_lengths,
+    tokenise,
+)
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.losses import Loss
@@ -109,11 +115,11 @@ class Runner:
     ) -> Tensor:
         numbers, texts = zip(*examples, strict=True)
         columns = [list(column) for column in zip(*texts, strict=True)]
-        groups = [[column] for column in columns] if is_separate else [columns]
+        groups = column_groups(columns, is_separate)
         inputs = [tokenise(self.saved.tokenizer, each, self.saved.max_length) for each in groups]
-        for row in np.flatnonzero(np.any([each.cut for each in inputs], axis=0)):
+        for row in cut_examples(inputs):
             self.cut.add(numbers[row])
-        lengths, kind = np.sum([each.lengths for each in inputs], axis=0), self.model.device.type
+        lengths, kind = example_lengths(inputs), self.model.device.type
         budget = BATCH_TOKENS.get(kind, BATCH_TOKENS["cpu"])
         with torch.no_grad(), torch.autocast(kind, torch.bfloat16, self._is_bf16):
             parts = [

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.data.masking import Masker
-from minbert_fast.data.tokens import Sequences
+from minbert_fast.data.tokens import Sequences, example_lengths
 from minbert_fast.tasks.losses import Loss
 from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.tasks.ranking import ranking_loss
@@ -42,7 +42,7 @@ class Pairs:
 
     @property
     def lengths(self) -> np.ndarray:
-        return sum(side.lengths for side in self.sides) * self.positive
+        return example_lengths(self.sides) * self.positive
 
     def groups(self, rows: np.ndarray) -> list[tuple[Sequences, str]]:
         return [(side.take(rows[self.positive[rows]]), self.pooling) for side in self.sides]
@@ -76,7 +76,7 @@ class Supervised:
         self.name, self.inputs, self.labels, self.pooling = task, inputs, labels, pooling
         self.task_loss, self.pairs, self.ranking_weight = loss, pairs, ranking_weight
         self.rows = np.arange(len(labels))
-        self.lengths: np.ndarray = np.sum([each.lengths for each in inputs], axis=0)
+        self.lengths: np.ndarray = example_lengths(inputs)
         # A bi-encoder's vectors serve the ranking loss too; a cross-encoder's cannot.
         self.encodes_pairs_again = len(inputs) == 1
         if pairs and self.encodes_pairs_again:

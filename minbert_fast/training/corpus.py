@@ -13,7 +13,7 @@ from minbert_fast.data.columns import Wanted, find_columns
 from minbert_fast.data.examples import CompleteRows, Examples, read_examples
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.text import read_lines
-from minbert_fast.data.tokens import Sequences
+from minbert_fast.data.tokens import Sequences, column_groups, cut_examples
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.task import BUILT_IN, Task, course_file
 from minbert_fast.training.settings import Settings
@@ -112,9 +112,8 @@ class Tokeniser:
 
     def inputs(self, examples: Examples, separate: bool) -> list[Sequences]:
         """A sequence for each text of an example, or one for them all."""
-        groups = [[column] for column in examples.texts] if separate else [examples.texts]
-        inputs = [self._tokenise(columns) for columns in groups]
-        cut = Tally.of(examples.lines[np.any([each.cut for each in inputs], axis=0)])
+        inputs = [self._tokenise(columns) for columns in column_groups(examples.texts, separate)]
+        cut = Tally.of(examples.lines[cut_examples(inputs)])
         for note in cut.notes(f"{examples.path}: cut", f"to {self.max_length} tokens"):
             self._say(note)
         return inputs

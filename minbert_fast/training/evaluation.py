@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
-from minbert_fast.data.tokens import Sequences
+from minbert_fast.data.tokens import Sequences, example_lengths
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.metrics import Outcome
 from minbert_fast.tasks.model import MultitaskModel
@@ -48,7 +48,7 @@ class Evaluator:
         self, engine: Engine, task: str, rows: np.ndarray, on_batch: Callable[[int], None]
     ) -> Outcome:
         inputs, ranks, loss = self.inputs[task], self.ranks, self.specs[task].build_loss()
-        lengths = np.sum([each.lengths for each in inputs], axis=0)
+        lengths = example_lengths(inputs)
         batches = by_token_budget(rows, lengths, BATCH_TOKENS[ranks.device.type])
         # Under ZeRO-3 every forward pass needs all ranks, so the last round may hold empty batches.
         batches += [rows[:0]] * (-len(batches) % ranks.count)
