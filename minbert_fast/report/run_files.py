@@ -53,7 +53,10 @@ def read_metrics(run: Path) -> dict[str, Any]:
         metrics = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not JSON: {error}") from None
-    if not isinstance(metrics, dict) or not {"dev", "intervals", "train"} <= metrics.keys():
+    if not (
+        isinstance(metrics, dict)
+        and all(isinstance(metrics.get(key), dict) for key in ("dev", "intervals", "train"))
+    ):
         raise InputError(f"{path} is not a run's {_METRICS}")
     return metrics
 

@@ -99,6 +99,7 @@ def test_compare_prints_a_line_for_each_run(run, one_task):
         (None, "only a finished run has metrics"),
         ("{", "is not JSON"),
         ("[]", "is not a run's metrics.json"),
+        ('{"dev": null, "intervals": {}, "train": {}}', "is not a run's metrics.json"),
         ('{"dev": {}, "intervals": {}, "train": {}}', "its metrics are incomplete"),
     ],
 )
