@@ -90,9 +90,25 @@ def scores(outcomes: Outcomes) -> dict[str, float]:
 
 def intervals(outcomes: Outcomes) -> dict[str, list[float]]:
     """95% percentile intervals for `scores`, from resampling each task's examples."""
+    return {name: _middle_95(each) for name, each in _resampled_scores(outcomes).items()}
+
+
+def gain_intervals(first: Outcomes, second: Outcomes) -> dict[str, list[float]]:
+    """For the first model's scores less the second's, on the same examples. Both get the same
+    resamples, so examples that are hard for both widen nothing."""
+    others = _resampled_scores({task: second[task] for task in first})
+    return {
+        name: _middle_95(each - others[name]) for name, each in _resampled_scores(first).items()
+    }
+
+
+def _resampled_scores(outcomes: Outcomes) -> dict[str, np.ndarray]:
     rng, resampled = np.random.default_rng(0), {}
     for task, outcome in outcomes.items():
         draws = (rng.integers(len(outcome), size=len(outcome)) for _ in range(_RESAMPLES))
         resampled[task] = np.array([score(outcome.take(rows)) for rows in draws])
-    resampled["overall"] = overall(resampled, outcomes)
-    return {name: np.quantile(each, [0.025, 0.975]).tolist() for name, each in resampled.items()}
+    return resampled | {"overall": overall(resampled, outcomes)}
+
+
+def _middle_95(values: np.ndarray) -> list[float]:
+    return np.quantile(values, [0.025, 0.975]).tolist()

@@ -27,3 +27,11 @@ def test_intervals_agree_with_the_normal_approximation():
     intervals = metrics.intervals({"sst": half_right, "quora": half_right})
     assert intervals["sst"] == pytest.approx([0.4804, 0.5196], abs=0.002)
     assert intervals["overall"] == pytest.approx([0.4861, 0.5139], abs=0.002)
+
+
+def test_a_gain_is_measured_on_the_same_examples():
+    """The two differ on 100 of 2,500 examples, so one standard error is 0.0039."""
+    worse = outcome([1] * 2500, [0] * 1300 + [1] * 1200)
+    better = outcome([1] * 2500, [0] * 1200 + [1] * 1300)
+    intervals = metrics.gain_intervals({"sst": better}, {"sst": worse})
+    assert intervals["sst"] == pytest.approx([0.0323, 0.0477], abs=0.001)
