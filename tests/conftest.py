@@ -35,6 +35,8 @@ def fresh_start(monkeypatch):
 
     monkeypatch.delenv("MINBERT_BACKEND", raising=False)
     monkeypatch.delenv("MINBERT_CPU_ISA", raising=False)
+    # A run in this process leaves it set, and transformers' Trainer would then start DDP.
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
     warn_fallback.cache_clear()
     torch.manual_seed(0)
 

@@ -39,6 +39,7 @@ class Ranks:
         if "OMP_NUM_THREADS" not in os.environ:
             neighbours = int(os.environ.get("LOCAL_SIZE", 1))
             torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it, even with no launcher.
         if dist.is_initialized():
             return
         backend = "nccl" if self.device.type == "cuda" else "gloo"
@@ -46,7 +47,6 @@ class Ranks:
             dist.init_process_group(backend)
         else:
             # One rank needs no launcher and no port, so two runs on a machine do not collide.
-            os.environ.setdefault("LOCAL_RANK", "0")
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     @contextmanager
