@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -106,6 +106,7 @@ def train(
 
     stop_requests = StopRequests()  # Before the slow imports.
 
+    from minbert_fast.training.checkpoints import saved_default_recipe
     from minbert_fast.training.config import load_config
     from minbert_fast.training.job import prepare
     from minbert_fast.training.loop import Trainer
@@ -115,7 +116,8 @@ def train(
     with _one_line_errors(), ranks.disconnecting():
         flags = {"data": data, "model": model, "max_steps": max_steps}
         own = {"train": train_file, "dev": dev, "text": texts, "label": label, "kind": kind}
-        loaded = load_config(config, assignments or (), flags, ranks.count, (task, own))
+        recipe = saved_default_recipe(output) if resume and output else None
+        loaded = load_config(config, assignments or (), flags, ranks.count, (task, own), recipe)
         results, status = None, 0
         try:
             results = Trainer(prepare(loaded, output, resume, ranks), stop_requests).run()
@@ -245,8 +247,10 @@ def export(
     """Save one task as a stock model, which runs without this package. Prints how to use it."""
     from minbert_fast.inference import commands
 
-    with _one_line_errors():
-        print(commands.export(model, task, output))
+    # transformers imports DeepSpeed to save a model, and DeepSpeed logs to stdout.
+    with _one_line_errors(), redirect_stdout(sys.stderr):
+        program = commands.export(model, task, output)
+    print(program)
 
 
 @app.command()

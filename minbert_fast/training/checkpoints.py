@@ -9,6 +9,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.training.default_recipe import RECIPES
 from minbert_fast.training.engine import Engine
 from minbert_fast.training.identity import Identity
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.run_folder import writing
 from minbert_fast.training.shards import MOMENTS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _STATE, _CHECKSUMS = "state.json", "checksums.json"
 _BYTES_PER_READ = 1 << 24
 
@@ -38,6 +40,13 @@ class Progress:
     skipped_steps: int = 0
     steps: list[dict[str, Any]] = field(default_factory=list)
     dev_curve: list[dict[str, float]] = field(default_factory=list)
+    best_step: int = 0  # 0 while no weights are kept.
+    curve_fingerprint: str = ""  # Of the dev examples on which that step is the best.
+
+    @property
+    def model_step(self) -> int:
+        """The step whose weights the run would end with."""
+        return self.best_step or self.step
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,9 @@ class Checkpoint:
         for kind in MOMENTS:
             engine.shards.set_moments(kind, self._tensors(kind))
         engine.set_counters(self.state["counters"])
+
+    def best_weights(self) -> dict[str, Tensor]:
+        return self._tensors("best")
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
         return load_file(self.folder / f"{name}.safetensors")
@@ -93,13 +105,16 @@ class Checkpoints:
             raise InputError(f"{'; '.join(damaged.values())}; no checkpoint is whole")
         return None, [f"{self.folder} has no complete checkpoint, so this starts from step 0"]
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def save(self, engine: Engine, progress: Progress, best: dict[str, Tensor]) -> None:
         self._write(self._start)
         self._write_tensors("weights", engine.gathered().state_dict())
         for kind in MOMENTS:
             self._write_tensors(kind, engine.shards.moments(kind))
+        if progress.best_step:
+            self._write_tensors("best", best)
         state = {
             "version": FORMAT_VERSION,
+            "default_recipe": self.identity.default_recipe,
             "identity": self.identity.binding,
             "layout": self.identity.layout,
             "counters": engine.counters(),
@@ -173,6 +188,16 @@ class Checkpoints:
         return sorted(int(match[1]) for match in matches if match)
 
 
+def saved_default_recipe(run: Path) -> int | None:
+    """The version of the default recipe when that run started, if it has a checkpoint."""
+    for path in run.glob(f"checkpoints/step-*/{_STATE}"):
+        # `latest` reports damage.
+        with suppress(OSError, ValueError, AttributeError):
+            if (version := json.loads(path.read_bytes()).get("default_recipe", 1)) in [*RECIPES]:
+                return version
+    return None
+
+
 def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
     for name, tensor in tensors.items():
         # The extremes show a NaN too, and take no memory.
@@ -186,7 +211,8 @@ def _verified(folder: Path) -> Checkpoint:
         raise InputError(f"{folder} has format {state['version']}; upgrade minbert_fast")
     if state["version"] > 1:
         checksums = json.loads((folder / _CHECKSUMS).read_bytes())
-        for name in (_STATE, *(f"{kind}.safetensors" for kind in ("weights", *MOMENTS))):
+        kinds = ["weights", *MOMENTS] + ["best"] * bool(state["progress"].get("best_step"))
+        for name in (_STATE, *(f"{kind}.safetensors" for kind in kinds)):
             if _checksum(folder / name) != checksums[name]:
                 raise ValueError(f"{name} has changed since it was saved")
     return Checkpoint(folder, state)

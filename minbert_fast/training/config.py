@@ -14,17 +14,9 @@ from pydantic import BaseModel, ValidationError
 
 from minbert_fast.data.text import read_text
 from minbert_fast.errors import InputError
+from minbert_fast.training.default_recipe import DEFAULT_CONFIG, LATEST, as_of
 from minbert_fast.training.settings import Settings, Stage
 from minbert_fast.training.task_settings import TaskSettings
-
-# For a run without --config. A test keeps configs/ds.json the same.
-DEFAULT_CONFIG: dict[str, Any] = {
-    "train_batch_size": 32,
-    "gradient_clipping": 1.0,
-    "bf16": {"enabled": "auto"},
-    "zero_optimization": {"stage": 1},
-    "tensorboard": {"enabled": True},
-}
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = (
@@ -45,6 +37,7 @@ _DEEPSPEED_KEYS = (
 class Config:
     settings: Settings
     deepspeed: dict[str, Any]  # With all three batch sizes. Only the scheduler keeps its "auto".
+    default_recipe: int = LATEST
 
     @property
     def batch_size(self) -> int:
@@ -61,10 +54,16 @@ def load_config(
     flags: Mapping[str, Any] | None = None,
     ranks: int = 1,
     task_flags: tuple[str, Mapping[str, Any]] = ("", {}),
+    default_recipe: int | None = None,
 ) -> Config:
     """`assignments` are --set's KEY=VALUE. `flags` are minbert settings, and `task_flags` a task's
-    name and its settings, where not None."""
-    raw = copy.deepcopy(DEFAULT_CONFIG) if path is None else _read_with_parents(path, ())
+    name and its settings, where not None. `default_recipe` is a resumed run's version of it."""
+    recipe = default_recipe or LATEST
+    if path is None:
+        raw = as_of(recipe, copy.deepcopy(DEFAULT_CONFIG))
+        defaults = raw.pop("minbert")  # They give way to DeepSpeed's optimizer section too.
+    else:
+        raw, defaults = _read_with_parents(path, (), recipe), {}
     for assignment in assignments:
         _assign(raw, assignment)
     own = _section(raw, "minbert") | _given(flags or {})
@@ -81,7 +80,7 @@ def load_config(
         if value == "auto" and key not in automatic_schedule(1.0, 0.0, 1):
             raise InputError(f'scheduler.params.{key} cannot be "auto"; give a number')
     deepspeed = _without_auto(raw) | {key: raw[key] for key in raw.keys() & {"scheduler"}}
-    own = _optimizer_settings(deepspeed.pop("optimizer", {})) | own
+    own = defaults | _optimizer_settings(deepspeed.pop("optimizer", {})) | own
     try:
         settings = Settings.model_validate(own)
     except ValidationError as error:
@@ -89,7 +88,7 @@ def load_config(
     clipping = deepspeed.setdefault("gradient_clipping", 1.0)
     if type(clipping) not in (int, float) or not clipping >= 0:
         raise InputError(f"gradient_clipping is {clipping!r}; expected a number, 0 for no clipping")
-    return Config(settings, deepspeed | _batch_sizes(deepspeed, ranks))
+    return Config(settings, deepspeed | _batch_sizes(deepspeed, ranks), recipe)
 
 
 def automatic_schedule(lr: float, warmup: float, steps: int) -> dict[str, float]:
@@ -140,7 +139,7 @@ def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
     return section
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_with_parents(path: Path, children: tuple[Path, ...], recipe: int) -> dict[str, Any]:
     text = read_text(path)
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, through minbert.extends")
@@ -153,8 +152,8 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
         raise InputError(f"{path} must hold one JSON object")
     parent = _section(config, "minbert").pop("extends", None)
     if parent is None:
-        return config
-    inherited = _read_with_parents(path.parent / str(parent), (*children, path.resolve()))
+        return as_of(recipe, config)
+    inherited = _read_with_parents(path.parent / str(parent), (*children, path.resolve()), recipe)
     # Published scores belong to one system, not to its variants.
     _section(inherited, "minbert").pop("reported", None)
     return _merged(inherited, config)

@@ -84,10 +84,20 @@ class Corpus:
     def fingerprints(self) -> dict[str, str]:
         """Of the training data as read, so moving or re-saving a file changes nothing."""
         contents = {name: [each.texts, each.labels.tolist()] for name, each in self.train.items()}
-        return {
-            name: hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
-            for name, content in (contents | self.text_files).items()
-        }
+        return {name: _digest(content) for name, content in (contents | self.text_files).items()}
+
+    def dev_fingerprint(self, rows: dict[str, np.ndarray]) -> str:
+        return _digest(
+            [
+                [[column[row] for column in each.texts], each.labels[row].item()]
+                for name, each in self.dev.items()
+                for row in rows[name]
+            ]
+        )
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
 def _files(name: str, chosen: TaskSettings, folder: Path) -> tuple[Path, Path | None]:

@@ -4,7 +4,7 @@ stage gets an engine of its own, on its own copy of the model."""
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from minbert_fast.optim.adamw import FusedAdamW
 from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.training import deepspeed_internals as internals
 from minbert_fast.training.engine_config import PRECISIONS, EngineConfig
-from minbert_fast.training.plan import StagePlan, module_of
+from minbert_fast.training.plan import StagePlan, depth_of, module_of
 from minbert_fast.training.ranks import Ranks
-from minbert_fast.training.settings import Settings
+from minbert_fast.training.settings import Settings, Stage
 from minbert_fast.training.shards import Shards
 
 Computation = Callable[[MultitaskModel], Tensor]
@@ -36,7 +36,8 @@ class StepResult:
 
 
 class _Gate:
-    """Decides, as DeepSpeed calls the optimizer, which groups move and how gradients are scaled.
+    """Decides, as DeepSpeed calls the optimizer, which groups move, at what rates, and how
+    gradients are scaled.
 
     ZeRO gives an idle head a zero gradient, so momentum and decay would go on moving it.
     """
@@ -45,11 +46,16 @@ class _Gate:
         self.open_modules: set[str] = set()
         self.grad_scale = 1.0
         self._groups: list[dict[str, Any]] = []
+        self._rates: list[float] = []
         optimizer.register_step_pre_hook(self._before)
         optimizer.register_step_post_hook(self._after)
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self._groups = optimizer.param_groups
+        # Scaled here, as DeepSpeed's schedulers give every group the same rate.
+        self._rates = [group["lr"] for group in self._groups]
+        for group in self._groups:
+            group["lr"] *= group.get("lr_scale", 1.0)  # A checkpoint of format 1 has none.
         optimizer.param_groups = [
             group
             for group in self._groups
@@ -64,6 +70,8 @@ class _Gate:
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         optimizer.param_groups = self._groups
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            group["lr"] = rate
 
 
 class Engine:
@@ -83,7 +91,7 @@ class Engine:
         for param in self._trainable.values():
             param.requires_grad_()
         self._optimizer = config.optimizer_class(
-            self._groups(plan.stage.weight_decay),
+            self._groups(plan.stage, model.bert.config.num_hidden_layers),
             lr=plan.stage.lr,
             betas=settings.betas,
             eps=settings.eps,
@@ -178,18 +186,29 @@ class Engine:
             self._weights.get_parameter(name).copy_(master)
         return self._weights
 
+    def set_weights(self, values: Mapping[str, Tensor]) -> None:
+        """Of the trainable parameters."""
+        self.shards.set_weights(values)
+        internals.publish_masters(self._engine)
+
     def finish(self) -> None:
         """Gathers the weights, and frees the engine."""
         self.gathered()
         self._engine.destroy()
 
-    def _groups(self, weight_decay: float) -> list[dict[str, Any]]:
-        members: dict[tuple[str, bool], list[Tensor]] = defaultdict(list)
+    def _groups(self, stage: Stage, layers: int) -> list[dict[str, Any]]:
+        members: dict[tuple[str, float, bool], list[Tensor]] = defaultdict(list)
         for name, param in self._trainable.items():
-            members[module_of(name), param.dim() > 1].append(param)
+            lr_scale = stage.layer_lr_decay ** depth_of(name, layers)
+            members[module_of(name), lr_scale, param.dim() > 1].append(param)
         return [
-            {"params": params, "module": module, "weight_decay": weight_decay if decays else 0.0}
-            for (module, decays), params in members.items()
+            {
+                "params": params,
+                "module": module,
+                "lr_scale": lr_scale,
+                "weight_decay": stage.weight_decay if decays else 0.0,
+            }
+            for (module, lr_scale, decays), params in members.items()
         ]
 
     def _run(self, computation: Computation) -> Tensor:

@@ -23,6 +23,7 @@ class Identity:
 
     binding: dict[str, Any]
     layout: dict[str, int]  # How a batch is shared out. It decides only dropout and rounding.
+    default_recipe: int
 
     @classmethod
     def of(cls, config: Config, corpus: Corpus, engine: EngineConfig, ranks: int) -> "Identity":
@@ -42,7 +43,8 @@ class Identity:
             "zero_optimization.stage": engine.zero_stage,
             "gradient_accumulation_steps": config.accumulation,
         }
-        return cls(_flattened(binding) | data | {"the number of stages": len(stages)}, layout)
+        binding = _flattened(binding) | data | {"the number of stages": len(stages)}
+        return cls(binding, layout, config.default_recipe)
 
     def difference(self, saved: dict[str, Any]) -> str | None:
         """The saved keys decide, so a setting that a later release adds does not bar a resume."""

@@ -17,6 +17,7 @@ from minbert_fast.optim import kernels
 from minbert_fast.tasks import metrics
 from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.training.allocator import keep_freed_memory, shrink_kernel_caches
+from minbert_fast.training.best import BestPoint
 from minbert_fast.training.checkpoints import Progress
 from minbert_fast.training.display import Bar, Display
 from minbert_fast.training.engine import Engine
@@ -35,6 +36,7 @@ class Trainer:
         self.job, self.settings = job, job.config.settings
         self.stop_requests = stop_requests or StopRequests()
         self.progress = job.resumed.progress if job.resumed else Progress()
+        self.best = BestPoint(job, self.progress)
         self.resumed_from = self.saved_step = self.progress.step
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
@@ -74,7 +76,7 @@ class Trainer:
                     job.resumed.load_optimizer(engine)
                 self._train_stage(engine, plan, bar)
                 if plan is job.plans[-1]:
-                    outcomes = self._evaluate(engine)
+                    outcomes = self._conclude(engine)
                 engine.finish()
                 # An engine is full of reference cycles, and the next must not join it in memory.
                 del engine
@@ -104,18 +106,23 @@ class Trainer:
 
     def _train_stage(self, engine: Engine, plan: StagePlan, bar: Bar) -> None:
         progress, checkpoint_every = self.progress, self.settings.checkpoint_every
+        self._follow_dev_curve(engine)  # A stop may have come between a step and its point.
         for step, source, rows in plan.batches():
             if step < progress.step:
                 continue
+            if self._is_over:
+                return
             loss = self.step(engine, plan, step, source, rows)
             self._stop_if_asked(engine)
             rate = progress.tokens / progress.seconds
             bar.advance(1, f"{source.objective.name} loss {loss:.3f}  {rate:,.0f} tokens/s")
-            is_last = progress.step == self.total_steps
-            if self.eval_every and progress.step % self.eval_every == 0 and not is_last:
-                self._evaluate(engine, self.settings.curve_examples)
-            if checkpoint_every and (progress.step % checkpoint_every == 0 or is_last):
+            self._follow_dev_curve(engine)
+            if checkpoint_every and (progress.step % checkpoint_every == 0 or self._is_over):
                 self._save(engine)
+
+    @property
+    def _is_over(self) -> bool:
+        return self.progress.step == self.total_steps or self.best.is_out_of_patience
 
     def step(
         self, engine: Engine, plan: StagePlan, step: int, source: Source, rows: np.ndarray
@@ -157,30 +164,67 @@ class Trainer:
                 "finite; try a lower minbert.lr"
             )
 
-    def _evaluate(self, engine: Engine, limit: int | None = None) -> metrics.Outcomes:
-        evaluator, step = self.job.evaluator, self.progress.step
+    def _follow_dev_curve(self, engine: Engine) -> None:
+        step = self.progress.step
+        if self.eval_every and step and step % self.eval_every == 0 and not self._is_over:
+            self._score_curve_examples(engine)
+
+    def _conclude(self, engine: Engine) -> metrics.Outcomes:
+        """Leaves the engine with the weights to keep, and scores them on all dev examples."""
+        progress = self.progress
+        if progress.best_step:
+            self._score_curve_examples(engine)
+        if progress.step < self.total_steps:
+            self._note(
+                f"Stopped early at step {progress.step} of {self.total_steps}: dev was no better "
+                f"at {self.settings.patience} point(s) in a row"
+            )
+        if progress.model_step < progress.step:
+            self._note(f"The model and its scores are of step {progress.best_step}, best on dev")
+            engine.set_weights(self.best.weights)
+        outcomes = self._predict(engine)
+        if not self._has_point:
+            # The curve's last point covers the same examples as the others.
+            sampled = self.job.evaluator.rows(self.settings.curve_examples)
+            self._add_point(engine, {task: outcomes[task].take(sampled[task]) for task in sampled})
+        return outcomes
+
+    @property
+    def _has_point(self) -> bool:
+        return any(point["step"] == self.progress.step for point in self.progress.dev_curve[-1:])
+
+    def _score_curve_examples(self, engine: Engine) -> None:
+        if self._has_point:
+            return
+        step, limit = self.progress.step, self.settings.curve_examples
+        scores = self._add_point(engine, self._predict(engine, limit))
+        self.best.consider(engine)
+        self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
+
+    def _add_point(self, engine: Engine, outcomes: metrics.Outcomes) -> dict[str, float]:
+        step, scores = self.progress.step, metrics.scores(outcomes)
+        losses = {f"{task}_loss": float(each.losses.mean()) for task, each in outcomes.items()}
+        self.progress.dev_curve.append({"step": step, **scores, **losses})
+        engine.log(step, {f"dev/{name}": value for name, value in (scores | losses).items()})
+        return scores
+
+    def _predict(self, engine: Engine, limit: int | None = None) -> metrics.Outcomes:
+        evaluator = self.job.evaluator
         with self.display.bar("dev", sum(map(len, evaluator.rows(limit).values()))) as bar:
 
             def after_batch(examples: int) -> None:
                 self._stop_if_asked(engine)
                 bar.advance(examples)
 
-            outcomes = on_curve = evaluator(engine, limit, after_batch)
-        if limit is None:
-            # The curve's last point covers the same examples as the others.
-            sampled = evaluator.rows(self.settings.curve_examples)
-            on_curve = {task: outcomes[task].take(rows) for task, rows in sampled.items()}
-        scores = metrics.scores(on_curve)
-        losses = {f"{task}_loss": float(each.losses.mean()) for task, each in on_curve.items()}
-        self.progress.dev_curve.append({"step": step, **scores, **losses})
-        engine.log(step, {f"dev/{name}": value for name, value in (scores | losses).items()})
-        if limit is not None:
-            self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
-        return outcomes
+            return evaluator(engine, limit, after_batch)
+
+    def _note(self, note: str) -> None:
+        self.job.corpus.notes.append(note)
+        self.display.say(note)
 
     def _save(self, engine: Engine) -> None:
         if self.saved_step != self.progress.step:
-            self.job.checkpoints.save(engine, self.progress)
+            self.job.checkpoints.save(engine, self.progress, self.best.weights)
             self.saved_step = self.progress.step
 
     def _stop_if_asked(self, engine: Engine) -> None:

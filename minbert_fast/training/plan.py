@@ -21,6 +21,7 @@ from minbert_fast.training.settings import Stage
 from minbert_fast.training.task_settings import TaskSettings
 
 ENCODER = "encoder"
+_SAMPLED_STEPS = 2000  # For a first guess at the tokens of a step.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,13 @@ def module_of(parameter: str) -> str:
     return ENCODER if first == "bert" else first
 
 
+def depth_of(parameter: str, layers: int) -> int:
+    """How many layers down from the heads. The last is at 1, and the embeddings are lowest."""
+    if parameter.startswith("bert.encoder.layer."):
+        return layers - int(parameter.split(".")[3])
+    return layers + 1 if parameter.startswith("bert.embeddings.") else 0
+
+
 def plan_stages(
     config: Config, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser
 ) -> list[StagePlan]:
@@ -92,16 +100,42 @@ def plan_stages(
         plans.append(
             StagePlan(stage, sources, trainable, config.batch_size, (settings.seed, index), steps)
         )
+    total = settings.max_steps
+    if settings.max_tokens is not None:
+        total = _steps_within(settings.max_tokens, plans, total)
+    laid_out = _laid_out(plans, total)
+    if dropped := len(plans) - len(laid_out):
+        limit = "max_steps" if total == settings.max_steps else "max_tokens"
+        corpus.notes.append(f"{limit} leaves no step for the first {dropped} stage(s)")
+    return laid_out
+
+
+def _laid_out(plans: list[StagePlan], total: int | None) -> list[StagePlan]:
+    """One after another, in `total` steps or at their own lengths."""
     lengths = [len(plan.steps) for plan in plans]
-    if settings.max_steps is not None:
-        lengths = share_steps(settings.max_steps, lengths)
-    if 0 in lengths:
-        corpus.notes.append(f"max_steps leaves no step for the first {lengths.count(0)} stage(s)")
+    if total is not None:
+        lengths = share_steps(total, lengths)
     return [
         replace(plan, steps=range(end - length, end))
         for plan, length, end in zip(plans, lengths, accumulate(lengths), strict=True)
         if length
     ]
+
+
+def _steps_within(budget: int, plans: list[StagePlan], max_steps: int | None) -> int:
+    """A run's length changes which tasks it draws, so each length is tried by counting."""
+
+    def tokens(steps: int) -> int:
+        batches = (batch for plan in _laid_out(plans, steps) for batch in plan.batches())
+        return sum(int(source.objective.lengths[rows].sum()) for _, source, rows in batches)
+
+    steps = max(1, _SAMPLED_STEPS * budget // tokens(_SAMPLED_STEPS))
+    steps = min(steps, max_steps or steps)
+    while (used := tokens(steps)) > budget:
+        if steps == 1:
+            raise InputError(f"minbert.max_tokens is {budget}, and one step takes {used}")
+        steps = max(1, steps * budget // used)
+    return steps
 
 
 def share_steps(total: int, lengths: Sequence[int]) -> list[int]:

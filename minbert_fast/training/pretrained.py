@@ -31,7 +31,7 @@ def load_pretrained(
     name = str(Path(settings.model).expanduser()) if settings.model[:1] == "~" else settings.model
     torch.manual_seed(settings.seed)
     with loading(name):
-        config = _checked_config(name, settings.dropout)
+        config = _checked_config(name, settings)
         bert, info = load_encoder(name, config=config, output_loading_info=True)
         tokenizer = load_tokenizer(name, config)
 
@@ -57,13 +57,18 @@ def load_pretrained(
     return model, tokenizer
 
 
-def _checked_config(name: str, dropout: float | None) -> Any:
+def _checked_config(name: str, settings: Settings) -> Any:
     config = load_config(name)
     if reason := unsupported_reason(config):
         raise InputError(f"cannot train {name}: {reason}")
-    if dropout is not None:
-        config.hidden_dropout_prob = config.attention_probs_dropout_prob = dropout
+    if settings.dropout is not None:
+        config.hidden_dropout_prob = config.attention_probs_dropout_prob = settings.dropout
         config.classifier_dropout = None
+    if (settings.layers or 0) > config.num_hidden_layers:
+        raise InputError(
+            f"minbert.layers is {settings.layers}; {name} has {config.num_hidden_layers}"
+        )
+    config.num_hidden_layers = settings.layers or config.num_hidden_layers
     return config
 
 

@@ -44,6 +44,7 @@ def _write(
         "intervals": metrics.intervals(outcomes),
         "train": {
             "steps": progress.step,
+            "model_step": progress.model_step,
             "tokens": progress.tokens,
             "tokens_per_second": progress.tokens / progress.seconds,
             "seconds": progress.seconds,
@@ -63,7 +64,7 @@ def _write(
     history = {
         "notes": job.corpus.notes,
         "tasks": [asdict(task) for task in job.corpus.tasks.values()],
-        "stage_ends": [plan.steps.stop for plan in job.plans],
+        "stage_ends": [min(plan.steps.stop, progress.step) for plan in job.plans],
         "train_labels": {task: _tally(each.labels) for task, each in job.corpus.train.items()},
         "steps": progress.steps,
         "dev_curve": progress.dev_curve,

@@ -17,6 +17,8 @@ class Recipe(Section):
     epochs: Positive = 1.0
     """An epoch is as many steps as one pass over the stage's data takes."""
     lr: Positive = 5e-5
+    layer_lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each layer's rate, as a fraction of the rate of the one above. The heads take `lr`."""
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
     """As a fraction of the stage's steps."""
     lr_decay: Literal["linear", "cosine", "none"] = "linear"
@@ -50,6 +52,8 @@ class Reported(Section):
 class Settings(Recipe):
     version: Literal[1] = 1
     model: str = "google-bert/bert-base-uncased"
+    layers: Count | None = None
+    """Keeps only the model's first layers."""
     data: str | None = None
     """By default the bundled sample."""
     seed: Annotated[int, Field(ge=0)] = 0
@@ -59,6 +63,8 @@ class Settings(Recipe):
     """In tokens. By default the model's limit."""
     max_steps: Count | None = None
     """Shared among the stages in proportion to their lengths."""
+    max_tokens: Count | None = None
+    """Sets the number of steps, as max_steps does. With both, the shorter run holds."""
     optimizer: Literal["fused", "torch", "apex"] = "fused"
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
@@ -71,6 +77,10 @@ class Settings(Recipe):
     """Steps between points of the dev curves. By default an eighth of the run, and at least 50."""
     curve_examples: Count = 300
     """Dev examples of each task behind such a point. The final scores use all."""
+    keep_best: bool = False
+    """Ends with the weights of the last stage's best such point, and not of its last step."""
+    patience: Count | None = None
+    """Stops after this many points in a row that are no better. Implies keep_best."""
     tasks: dict[TaskName, TaskSettings | None] = Field(default={})
     """null leaves a built-in task out."""
     stages: Annotated[list[Stage], Field(min_length=1)] = Field(default=[Stage()])
@@ -111,6 +121,12 @@ class Settings(Recipe):
     def _has_only_own_files(self) -> bool:
         """Then the bundled sample stays out of the run."""
         return self.data is None and any(task and task.train for task in self.tasks.values())
+
+    @model_validator(mode="after")
+    def _check_patience(self) -> Self:
+        if self.patience and self.eval_every == 0:
+            raise ValueError("patience counts points of the dev curve, and eval_every is 0")
+        return self
 
     @model_validator(mode="after")
     def _check_tasks(self) -> Self:

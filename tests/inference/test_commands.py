@@ -174,3 +174,11 @@ assert "deepspeed" not in sys.modules
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert {path.name for path in tmp_path.iterdir()} == {"v.npy"}
+
+
+def test_export_prints_only_its_program(model, tmp_path):
+    # In a new process, as DeepSpeed logs only when it is first imported.
+    flags = [model, "--task=sst", f"--output={tmp_path / 'stock'}"]
+    program = subprocess.check_output([sys.executable, "-m", "minbert_fast", "export", *flags])
+    exec(program, names := {})
+    assert names["prediction"] in range(5)

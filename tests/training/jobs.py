@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from minbert_fast.report import run_files
 from minbert_fast.tasks.saving import load_model
@@ -28,6 +29,7 @@ EXACT = {
     "minbert.dropout": 0,
     "minbert.lr": 1e-2,
     "minbert.eps": 1e-3,
+    "minbert.layer_lr_decay": 0.8,
     "minbert.weight_decay": 0.1,
     "minbert.sampling": "round-robin",
 }
@@ -77,6 +79,9 @@ class Run:
     @property
     def weights(self):
         return dict(load_model(self.output / "model").model.state_dict())
+
+    def weights_after(self, step):
+        return load_file(self.output / f"checkpoints/step-{step}/weights.safetensors")
 
     @property
     def metrics(self):

@@ -32,6 +32,10 @@ class Plain(nn.Module):
         self.bert = transformers.AutoModel.from_config(copy.deepcopy(job.model.bert.config))
         self.bert.load_state_dict(job.model.bert.state_dict())
 
+    def rate_scales(self, decay):
+        downwards = [*reversed(self.bert.encoder.layer), self.bert.embeddings]
+        return {p: decay**n for n, part in enumerate(downwards, 1) for p in part.parameters()}
+
     def pool(self, pooling, *texts):
         inputs = self.job.tokeniser.tokenizer(*texts, padding=True, return_tensors="pt")
         output, real = self.bert(**inputs), inputs["attention_mask"][..., None]
@@ -76,14 +80,14 @@ def train_plainly(run):
     result = Result(copy.deepcopy(model.state_dict()))
     for plan in job.plans:
         params = [model.get_parameter(name) for name in plan.trainable]
+        scales = model.rate_scales(plan.stage.layer_lr_decay)
         groups = [
-            {"params": [p for p in params if p.dim() > 1], "weight_decay": plan.stage.weight_decay},
-            {"params": [p for p in params if p.dim() == 1], "weight_decay": 0},
+            {"params": [p], "weight_decay": plan.stage.weight_decay * (p.dim() > 1)} for p in params
         ]
         optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps)
         for step, source, rows in plan.batches():
             for group in optimizer.param_groups:
-                group["lr"] = plan.learning_rate(step)
+                group["lr"] = plan.learning_rate(step) * scales.get(group["params"][0], 1)
             model.zero_grad()
             loss = model.loss(source.objective.name, rows)
             (loss * source.loss_weight).backward()

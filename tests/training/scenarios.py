@@ -13,6 +13,7 @@ from minbert_fast.tasks.model import MultitaskModel
 from minbert_fast.tasks.ranking import ranking_loss
 from minbert_fast.training.ranks import Ranks
 from tests.training.jobs import EXACT, Run
+from tests.training.overfitting import overfitting
 
 BI_ENCODERS = {
     "sst": {"pooling": "pooler", "hidden_layers": 1, "loss": "ordinal", "loss_weight": 0.5},
@@ -98,6 +99,7 @@ def main(model, folder):
             with_nan_in_the_last_group(base.but({}, f"nan-zero{stage}"))
             base.but(MLM, f"mlm-zero{stage}").train()
             base.but({"bf16.enabled": True}, f"bf16-zero{stage}").train()
+            base.but(overfitting(Path(folder)), f"best-zero{stage}").train()
             resume_both_ways(base.but(RESUMED, f"saved-zero{stage}"), ranks)
         mine = slice(2 * ranks.rank, 2 * ranks.rank + 2)
         vectors = torch.eye(4, device=ranks.device)[mine].requires_grad_()

@@ -97,6 +97,8 @@ def test_a_run_that_diverges_stops(run):
         ("--set=minbert.rate=1", "minbert.rate: unknown setting"),
         ("--set=zero_optimization.stge=1", "zero_optimization.stge: unknown setting"),
         ("--set=zero_optimization.stage=4", "expected 0, 1, 2 or 3"),
+        ("--set=minbert.layers=3", "minbert.layers is 3; "),
+        ("--set=minbert.max_tokens=9", "minbert.max_tokens is 9, and one step takes"),
         ("--set=minbert.max_length=65", "the model's limit is 64"),
         ('--set=minbert.trainable=["head.*"]', 'pattern "head.*" matches no parameter'),
         ("--set=zero_optimization.offload_optimizer.device=nvme", "device is nvme"),

@@ -35,6 +35,7 @@ def test_deepspeeds_optimizer_section_is_honoured(write):
     optimizer = {"type": "AdamW", "params": {"lr": 0.5, "betas": [0.1, 0.2], "eps": "auto"}}
     settings = load_config(write("ds.json", {"optimizer": optimizer})).settings
     assert (settings.lr, settings.betas, settings.eps) == (0.5, (0.1, 0.2), 1e-8)
+    assert load_config(None, [f"optimizer={json.dumps(optimizer)}"]).settings.lr == 0.5
 
 
 def test_sections_merge_lists_replace_and_the_command_line_wins(write):

@@ -21,6 +21,44 @@ def test_max_steps_keeps_the_stages_proportions():
     assert share_steps(12, [100, 200, 300]) == [2, 4, 6]
 
 
+@pytest.mark.parametrize("stages", [[{}], [{"tasks": ["quora"]}, {"objective": "mlm"}, {}]])
+def test_max_tokens_is_nearly_used_up_and_never_passed(run, stages):
+    run = run.but({"minbert.stages": stages, "minbert.max_steps": None})
+    run = run.but({"minbert.max_tokens": 6000}).train()
+    assert 0.9 * 6000 < sum(run.logged("tokens")) == run.metrics["train"]["tokens"] <= 6000
+
+
+def test_the_shorter_of_max_steps_and_max_tokens_holds(run):
+    for tokens, steps in ((10**12, {6}), (500, {1, 2, 3, 4, 5})):
+        (plan,) = run.but({"minbert.max_tokens": tokens}, str(tokens)).prepare().plans
+        assert len(plan.steps) in steps
+
+
+def test_layers_keeps_the_first_ones(run, tiny_bert):
+    run = run.but({"minbert.layers": 1, "minbert.trainable": ["heads.*"]}).train()
+    kept, whole = map(transformers.AutoModel.from_pretrained, (run.output / "model", tiny_bert))
+    torch.testing.assert_close(
+        kept.encoder.layer.state_dict(), whole.encoder.layer[:1].state_dict(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_each_layer_moves_less_than_the_one_above(run, scheduled):
+    """Without weight decay, Adam's first step moves a weight by its rate."""
+    settings = {"minbert.layer_lr_decay": 0.5, "minbert.lr": 0.008, "minbert.weight_decay": 0}
+    if scheduled:
+        rates = {"warmup_min_lr": 0.008, "warmup_max_lr": 0.008}
+        settings["scheduler"] = {"type": "WarmupLR", "params": rates}
+    run = run.but(settings | {"minbert.max_steps": 1})
+    start, end = run.but({}, "start").prepare().model.state_dict(), run.train().weights
+    parts = "heads.", "bert.encoder.layer.1.", "bert.encoder.layer.0.", "bert.embeddings."
+    moves = [
+        max((end[name] - start[name]).abs().max().item() for name in end if name.startswith(part))
+        for part in parts
+    ]
+    assert moves == pytest.approx([0.008, 0.004, 0.002, 0.001], rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("decay", "factors"),
     [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.8536, 0.5, 0.1464]), ("none", [1] * 4)],
@@ -44,7 +82,8 @@ def test_deepspeeds_scheduler_replaces_ours(run):
 
 
 def test_a_proportional_epoch_reads_every_token_once(run):
-    job = run.but({"minbert.max_steps": None, "minbert.sampling": "proportional"}).prepare()
+    one_pass = {"minbert.max_steps": None, "minbert.epochs": 1}
+    job = run.but(one_pass | {"minbert.sampling": "proportional"}).prepare()
     planned = sum(
         source.objective.lengths[rows].sum() for _, source, rows in job.plans[0].batches()
     )

@@ -11,6 +11,7 @@ from minbert_fast.report.run_files import read_predictions
 from minbert_fast.tasks.ranking import ranking_loss
 from tests.models import ROOT
 from tests.training.jobs import EXACT, assert_same_run, launch
+from tests.training.overfitting import assert_keeps_the_best, overfitting
 from tests.training.plain import assert_trains_as_plain_pytorch, train_plainly
 from tests.training.scenarios import MLM, RESUMED, SCENARIOS, scenario, with_nan_in_the_last_group
 from tests.updates import assert_same_updates
@@ -25,6 +26,7 @@ def two_ranks(tiny_bert, tmp_path_factory):
         alone = scenario("clipped-zero1", tiny_bert, folder).but(RESUMED, "alone").train()
     for stage in range(4):
         alone.stopped_after(2, f"saved-zero{stage}-from-one")
+    overfitting(folder)
     done = launch(2, "--module", "tests.training.scenarios", tiny_bert, folder)
     assert done.returncode == 0, done.stderr[-4000:]
     return lambda name: scenario(name, tiny_bert, folder)
@@ -67,6 +69,11 @@ def test_two_ranks_resume_exactly(two_ranks, stage):
     resumed = two_ranks(f"saved-zero{stage}-resumed")
     assert resumed.metrics["train"]["resumed_from"] == 2
     assert_same_run(resumed, two_ranks(f"saved-zero{stage}"))
+
+
+@every_stage
+def test_two_ranks_keep_the_best_point(two_ranks, stage):
+    assert_keeps_the_best(two_ranks(f"best-zero{stage}"))
 
 
 @every_stage

@@ -1,0 +1,51 @@
+"""Keeps the weights of the dev curve's best point, and tells when the curve has stopped rising."""
+
+from torch import Tensor
+
+from minbert_fast.training.checkpoints import Progress
+from minbert_fast.training.engine import Engine
+from minbert_fast.training.job import Job
+
+
+class BestPoint:
+    """Only the last stage takes part: an earlier one may train no head, or only some."""
+
+    def __init__(self, job: Job, progress: Progress) -> None:
+        settings = job.config.settings
+        self._progress, self._patience = progress, settings.patience
+        self._is_on = settings.keep_best or settings.patience is not None
+        self._steps, self._tasks = job.plans[-1].steps, list(job.corpus.tasks)
+        self.weights: dict[str, Tensor] = {}
+        examples = job.corpus.dev_fingerprint(job.evaluator.rows(settings.curve_examples))
+        if progress.best_step and progress.curve_fingerprint != examples:
+            job.corpus.notes.append(
+                f"Step {progress.best_step} was the best on other dev examples, so the search for "
+                "the best starts again"
+            )
+            progress.best_step = 0
+        progress.curve_fingerprint = examples
+        if job.resumed and progress.best_step:
+            self.weights = job.resumed.best_weights()
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        best = self._progress.best_step
+        since = sum(point["step"] > best for point in self._progress.dev_curve)
+        return bool(best and self._patience and since >= self._patience)
+
+    def consider(self, engine: Engine) -> None:
+        """Call after each new point. Every rank has the same scores, and so decides alike."""
+        step, best = self._progress.step, self._progress.best_step
+        if not self._is_on or step <= self._steps.start:
+            return
+        if not best or self._merit(step) > self._merit(best):
+            self._progress.best_step = step
+            self.weights.clear()  # Or two copies would be in memory.
+            self.weights = {
+                name: master.to("cpu", copy=True) for name, master in engine.shards.weights()
+            }
+
+    def _merit(self, step: int) -> tuple[float, float]:
+        """Accuracy often ties on a small dev file; the lower loss then wins."""
+        point = next(point for point in self._progress.dev_curve if point["step"] == step)
+        return point["overall"], -sum(point[f"{task}_loss"] for task in self._tasks)
