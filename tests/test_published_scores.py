@@ -17,17 +17,16 @@ def test_the_run_used_the_default_recipe():
     settings = load_config(ROOT / "configs/ds.json").settings.model_dump(mode="json")
     # A key added since the run is not in its file. The file lists stages as they were resolved.
     differing = {key for key, value in RECORDED["settings"].items() if settings[key] != value}
-    assert differing == {"data", "max_steps", "stages"}
+    assert differing == {"data", "stages"}
 
 
-def test_the_scores_page_gives_its_command_scores_and_intervals():
+def test_the_scores_page_gives_its_scores_and_intervals():
     page = (ROOT / "docs/scores.md").read_text()
     cells = [
         f"{written(score)} ({' to '.join(map(written, RECORDED['intervals'][name]))})"
         for name, score in SCORES.items()
     ]
     assert " | ".join(cells) in page
-    assert f"--max-steps {RECORDED['settings']['max_steps']}\n" in page
 
 
 def test_the_readme_gives_its_scores():
