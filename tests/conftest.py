@@ -41,6 +41,18 @@ def fresh_start(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def train_command(monkeypatch):
+    """Runs `minbert-fast train` in this process."""
+    from typer.testing import CliRunner
+
+    from minbert_fast.cli import app
+
+    # The other tests in this process share its group of one rank.
+    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
+    return lambda *flags: CliRunner().invoke(app, ["train", *flags])
+
+
 @pytest.fixture(scope="session")
 def tiny_bert(tmp_path_factory):
     from tests.models import save_tiny_bert

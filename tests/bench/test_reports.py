@@ -7,29 +7,28 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
-from minbert_fast.cli import app
 from minbert_fast.report.run_files import read_metrics
 from tests.models import ROOT, SAMPLE
 
 main = runpy.run_path(ROOT / "benchmarks" / "reports.py")["main"]
 
 
-def test_every_system_trains_once_within_one_budget(tiny_bert, tmp_path, monkeypatch, capsys):
+def test_every_system_trains_once_within_one_budget(
+    tiny_bert, train_command, tmp_path, monkeypatch, capsys
+):
     commands = []
 
     def in_this_process(command, **options):
         """Fifteen starts of Python would take minutes."""
         commands.append(command)
-        result = CliRunner().invoke(app, command[command.index("train") :])
+        result = train_command(*command[command.index("train") + 1 :])
         assert result.exit_code == 0, (shlex.join(command), result.stderr)
         return subprocess.CompletedProcess(command, 0)
 
     monkeypatch.setitem(main.__globals__, "subprocess", SimpleNamespace(run=in_this_process))
     # The trainer listens for signals, which only the main thread can.
     monkeypatch.setattr(ThreadPoolExecutor, "map", staticmethod(map))
-    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
     monkeypatch.setattr("minbert_fast.report.page.write_page", lambda folder: None)
     budget = {"model": str(tiny_bert), "layers": 1, "tokens": 2000}
     main(SAMPLE, tmp_path, **budget)

@@ -9,14 +9,8 @@ def run(tiny_bert, tmp_path):
 
 
 @pytest.fixture
-def command(run, monkeypatch):
-    from typer.testing import CliRunner
-
-    from minbert_fast.cli import app
-
-    # The other tests in this process share its group of one rank.
-    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
-    return lambda *flags: CliRunner().invoke(app, ["train", *run.flags, *flags])
+def command(run, train_command):
+    return lambda *flags: train_command(*run.flags, *flags)
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,7 @@ import zlib
 from dataclasses import replace
 
 import pytest
-from typer.testing import CliRunner
 
-from minbert_fast.cli import app
 from tests.models import ROOT
 from tests.training.jobs import assert_same_run
 
@@ -23,8 +21,7 @@ def as_format_2(folder):
 
 
 @pytest.mark.parametrize("config", [None, "ds.json", "zero2.json"])
-def test_a_run_of_the_first_recipe_resumes_twice(run, tmp_path, monkeypatch, config):
-    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
+def test_a_run_of_the_first_recipe_resumes_twice(run, tmp_path, train_command, config):
     first_recipe = {"epochs": 1, "lr": 5e-5, "warmup": 0.1, "sampling": "annealed"}
     zero = {"stage": 2 if config == "zero2.json" else 1}
     (path := tmp_path / "first.json").write_text(
@@ -38,7 +35,7 @@ def test_a_run_of_the_first_recipe_resumes_twice(run, tmp_path, monkeypatch, con
             as_format_2(stopped.output / "checkpoints/step-2")
         flags = [flag for flag in stopped.flags if not flag.startswith("--config")]
         flags += [f"--config={ROOT}/configs/{config}"] * bool(config)
-        result = CliRunner().invoke(app, ["train", "--resume", *flags])
+        result = train_command("--resume", *flags)
         assert result.exit_code == 0, result.stderr
         assert stopped.metrics["train"]["resumed_from"] == step
         assert_same_run(stopped, unbroken)
