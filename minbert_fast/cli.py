@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from minbert_fast.errors import InputError
+
+if TYPE_CHECKING:
+    from minbert_fast.data.columns import Reading
 
 _PLAIN = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(help="Fine-tune a stock BERT, fast.", no_args_is_help=True, **_PLAIN)  # type: ignore[arg-type]
@@ -49,8 +52,31 @@ _Texts = Annotated[
     list[str] | None,
     Option("--text", metavar="COLUMN", help="Twice for a pair. Default: one with a usual name."),
 ]
-_Label = Annotated[str | None, Option(metavar="COLUMN", help="Default: one with a usual name.")]
+_Label = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="Default: one with a usual name.")
+]
+_NoHeader = Annotated[bool, Option("--no-header", help="The columns are named 1, 2, 3.")]
+_Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Such as cp1252 or utf-16. Default: UTF-8.")
+]
+_Ignored = Annotated[
+    list[str] | None,
+    Option(metavar="VALUE", help="Rows with this label count as unlabelled. Repeatable."),
+]
 _KindFlag = Annotated[_Kind | None, Option(help="Of the labels. Default: as they look.")]
+
+
+def _one_label(columns: list[str] | None) -> str | None:
+    if columns and len(set(columns)) > 1:
+        raise InputError(f"--label is given as {' and '.join(columns)}; a task takes one label")
+    return columns[0] if columns else None
+
+
+def _reading(no_header: bool, encoding: str | None, ignored: list[str] | None) -> "Reading":
+    from minbert_fast.data.columns import Reading
+    from minbert_fast.data.text import check_encoding
+
+    return Reading(no_header, check_encoding(encoding or "UTF-8"), tuple(ignored or ()))
 
 
 @app.command()
@@ -65,8 +91,11 @@ def train(
     texts: _Texts = None,
     label: _Label = None,
     kind: _KindFlag = None,
+    no_header: _NoHeader = False,
+    encoding: _Encoding = None,
+    ignore_label: _Ignored = None,
     task: Annotated[
-        str, Option(metavar="NAME", help="The task that the five flags above describe.")
+        str, Option(metavar="NAME", help="The task that the flags above describe.")
     ] = "task",
     config: Annotated[
         Path | None, Option(metavar="FILE", help="A DeepSpeed config; ours is its minbert section.")
@@ -115,9 +144,17 @@ def train(
     ranks = Ranks.from_environment()
     with _one_line_errors(), ranks.disconnecting():
         flags = {"data": data, "model": model, "max_steps": max_steps}
-        own = {"train": train_file, "dev": dev, "text": texts, "label": label, "kind": kind}
+        own = {"train": train_file, "dev": dev, "text": texts, "kind": kind}
+        own["label"] = _one_label(label)
+        reading = {
+            "no_header": no_header or None,
+            "encoding": encoding,
+            "ignore_label": ignore_label,
+        }
         recipe = saved_default_recipe(output) if resume and output else None
-        loaded = load_config(config, assignments or (), flags, ranks.count, (task, own), recipe)
+        loaded = load_config(
+            config, assignments or (), flags, ranks.count, (task, own), recipe, reading
+        )
         results, status = None, 0
         try:
             results = Trainer(prepare(loaded, output, resume, ranks), stop_requests).run()
@@ -134,6 +171,9 @@ def inspect(
     texts: _Texts = None,
     label: _Label = None,
     kind: _KindFlag = None,
+    no_header: _NoHeader = False,
+    encoding: _Encoding = None,
+    ignore_label: _Ignored = None,
     task: Annotated[
         str | None, Option(metavar="NAME", help="Read it as sst, quora or sts.")
     ] = None,
@@ -146,7 +186,8 @@ def inspect(
     from minbert_fast.tasks.inspection import as_text, inspect_file
 
     with _one_line_errors():
-        found = inspect_file(file, task, texts, label, kind, model)
+        reading = _reading(no_header, encoding, ignore_label)
+        found = inspect_file(file, task, texts, _one_label(label), kind, model, reading)
     print(json.dumps(found) if as_json else as_text(found))
 
 
@@ -187,13 +228,18 @@ def evaluate(
     task: _Task = None,
     texts: _Texts = None,
     label: _Label = None,
+    no_header: _NoHeader = False,
+    encoding: _Encoding = None,
+    ignore_label: _Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
 ) -> None:
     """Score a trained model on a labelled file. Prints JSON."""
     from minbert_fast.inference import commands
 
     with _one_line_errors():
-        print(json.dumps(commands.evaluate(model, file, task, texts, label, precision.value)))
+        reading, column = _reading(no_header, encoding, ignore_label), _one_label(label)
+        scores = commands.evaluate(model, file, task, texts, column, precision.value, reading)
+        print(json.dumps(scores))
 
 
 @app.command()
@@ -205,13 +251,17 @@ def predict(
     submission: Annotated[
         bool, Option("--submission", help="Print the format that Stanford's CS224N grades.")
     ] = False,
+    no_header: _NoHeader = False,
+    encoding: _Encoding = None,
+    ignore_label: _Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
 ) -> None:
     """Predict each row of a file. Prints CSV, in the file's order."""
     from minbert_fast.inference import commands
 
     with _one_line_errors():
-        commands.predict(model, file, task, texts, precision.value, submission)
+        reading = _reading(no_header, encoding, ignore_label)
+        commands.predict(model, file, task, texts, precision.value, submission, reading)
 
 
 @app.command()
@@ -229,13 +279,17 @@ def embed(
         ),
     ] = None,
     task: Annotated[str | None, Option(metavar="NAME", help="Pool as this task does.")] = None,
+    no_header: _NoHeader = False,
+    encoding: _Encoding = None,
+    ignore_label: _Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
 ) -> None:
     """Write a vector for each text of a file."""
     from minbert_fast.inference import commands
 
     with _one_line_errors():
-        print(json.dumps(commands.embed(model, file, output, text, task, precision.value)))
+        reading = _reading(no_header, encoding, ignore_label)
+        print(json.dumps(commands.embed(model, file, output, text, task, precision.value, reading)))
 
 
 @app.command()

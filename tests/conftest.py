@@ -17,7 +17,8 @@ settings.load_profile("seeded")
 def pytest_make_collect_report(collector):
     """A GPU machine may lack the trainer's packages, and can still test everything else."""
     report = yield
-    optional = "deepspeed|duckdb|hjson|pydantic|tensorboard|datasets|peft|sentence_transformers"
+    optional = "deepspeed|duckdb|openpyxl|pandas|hjson|pydantic|tensorboard|datasets|peft"
+    optional += "|sentence_transformers"
     pattern = rf"ModuleNotFoundError: .*\b({optional})\b"
     if report.failed and (absent := re.search(pattern, str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {absent[1]}")

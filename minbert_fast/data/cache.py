@@ -12,18 +12,20 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from minbert_fast.data.tokens import Sequences, tokenise
+from minbert_fast.data.long_texts import Text
+from minbert_fast.data.tokenising import batches, has_plain_back_end, tokenise
+from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import first_line
 
 _SMALLEST = 10_000  # Fewer rows take under a second to tokenise.
 _MAX_BYTES = 4 << 30
-_ROWS_PER_DIGEST = 4096
 
 
 def cached_tokenise(
-    tokenizer: Any, columns: Sequence[list[str]], max_length: int, say: Callable[[str], None]
+    tokenizer: Any, columns: Sequence[Sequence[Text]], max_length: int, say: Callable[[str], None]
 ) -> Sequences:
-    if len(columns[0]) < _SMALLEST:
+    # What a tokenizer does in Python cannot be put in a digest.
+    if len(columns[0]) < _SMALLEST or not has_plain_back_end(tokenizer):
         return tokenise(tokenizer, columns, max_length)
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = root / "minbert_fast" / f"tokens-{_digest(tokenizer, columns, max_length)}.npz"
@@ -45,13 +47,13 @@ def cached_tokenise(
     return sequences
 
 
-def _digest(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> str:
+def _digest(tokenizer: Any, columns: Sequence[Sequence[Text]], max_length: int) -> str:
     # Each call leaves its own truncation and padding in the tokenizer's state.
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": 0, "padding": 0}
     options = max_length, tokenizer.truncation_side, tokenizer.split_special_tokens
     digest = hashlib.sha256(json.dumps([rules, options], sort_keys=True).encode())
-    for start in range(0, len(columns[0]), _ROWS_PER_DIGEST):
-        digest.update(json.dumps([c[start : start + _ROWS_PER_DIGEST] for c in columns]).encode())
+    for batch in batches(columns):
+        digest.update(json.dumps(batch).encode())
     return digest.hexdigest()[:32]
 
 

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minbert_fast.data.table import Table, possible_tables
+from minbert_fast.data.sources import possible_tables
+from minbert_fast.data.sources.table import Table, numbered, plain_name
 from minbert_fast.errors import InputError
 
 Names = tuple[str, ...]
@@ -22,6 +23,15 @@ _USUAL_LABELS: tuple[Names, ...] = (
     *(("sentiment",), ("is_duplicate",), ("quality",), ("similarity",), ("score",)),
     *(("rating",), ("stars",)),
 )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a user says about a file."""
+
+    no_header: bool = False
+    encoding: str = "UTF-8"
+    ignored_labels: Names = ()
 
 
 @dataclass(frozen=True)
@@ -51,15 +61,16 @@ class Wanted:
 @dataclass(frozen=True)
 class Columns:
     path: Path
+    reading: Reading
     table: Table
     texts: Names  # As the file spells them.
     label: str  # Empty where none is needed.
 
     def place(self, name: str) -> int | None:
-        names = [_plain(each) for each in self.table.names]
-        if names.count(_plain(name)) > 1:
+        names = [plain_name(each) for each in _names(self.table, self.reading)]
+        if names.count(plain_name(name)) > 1:
             raise InputError(f"{self.path}: two columns are named {name}; rename one")
-        return names.index(_plain(name)) if _plain(name) in names else None
+        return names.index(plain_name(name)) if plain_name(name) in names else None
 
     @property
     def found(self) -> Wanted:
@@ -71,41 +82,69 @@ class NoHeader(InputError):
     pass
 
 
-def find_columns(path: Path, wanted: Wanted) -> Columns:
+def find_columns(path: Path, wanted: Wanted, reading: Reading | None = None) -> Columns:
+    reading = reading or Reading()
     nearest: tuple[int, Table, list[str]] | None = None
-    for table in possible_tables(path):
-        spelling = {_plain(name): name.strip() for name in table.names}
-        usual = [each for each in _USUAL_TEXTS if len(wanted.texts) in (0, len(each))]
-        matches = {"text": _matches(spelling, wanted.texts, usual * wanted.are_texts_defaults)}
-        if wanted.needs_label:
-            named = (wanted.label,) * bool(wanted.label)
-            matches["label"] = _matches(spelling, named, _USUAL_LABELS * wanted.is_label_default)
+    for table in possible_tables(path, reading.encoding, not reading.no_header):
+        names = _names(table, reading)
+        matches = _matches_by_role(names, _by_position(wanted, names, reading))
+        if table.header_line and _is_a_row(names, matches):
+            matches["text"] = []
         if not (absent := [role for role, found in matches.items() if not found]):
             texts, *label = (_only(path, role, found) for role, found in matches.items())
             if label and label[0][0] in texts:
                 raise InputError(f"{path}: {label[0][0]} cannot be both a text and the label")
-            return Columns(path, table, texts, label[0][0] if label else "")
+            return Columns(path, reading, table, texts, label[0][0] if label else "")
         # The line that is most like a header makes the message.
-        likeness = 2 * (len(matches) - len(absent)) + (sum(map(bool, spelling)) > 1)
-        if nearest is None or likeness > nearest[0]:
+        is_wide = sum(bool(name.strip()) for name in names) > 1
+        likeness = 2 * (len(matches) - len(absent)) + is_wide
+        if names and (nearest is None or likeness > nearest[0]):
             nearest = likeness, table, absent
     if nearest is None:
         raise NoHeader(f"{path}: the file is empty")
-    raise NoHeader(f"{path}: {_why_no_header(wanted, *nearest[1:])}")
+    why = _why_no_column if reading.no_header else _why_no_header
+    raise NoHeader(f"{path}: {why(wanted, *nearest[1:])}")
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def _names(table: Table, reading: Reading) -> list[str]:
+    return numbered(len(table.names)) if reading.no_header else table.names
+
+
+def _by_position(wanted: Wanted, names: list[str], reading: Reading) -> Wanted:
+    """A file with no header and nothing but the texts needs no --text."""
+    has_only_texts = not wanted.needs_label and len(names) == max(len(wanted.texts), 1)
+    if reading.no_header and wanted.are_texts_defaults and has_only_texts:
+        return replace(wanted, texts=tuple(names))
+    return wanted
+
+
+def _matches_by_role(names: list[str], wanted: Wanted) -> dict[str, list[Names]]:
+    spelling = {plain_name(name): name.strip() for name in names}
+    usual = [each for each in _USUAL_TEXTS if len(wanted.texts) in (0, len(each))]
+    matches = {"text": _matches(spelling, wanted.texts, usual if wanted.are_texts_defaults else ())}
+    if wanted.needs_label:
+        named = (wanted.label,) if wanted.label else ()
+        usual_labels = _USUAL_LABELS if wanted.is_label_default else ()
+        matches["label"] = _matches(spelling, named, usual_labels)
+    return matches
 
 
 def _matches(spelling: dict[str, str], named: Names, usual: Sequence[Names]) -> list[Names]:
     def present(options: Sequence[Names]) -> list[Names]:
-        fitting = (each for each in options if each and all(_plain(n) in spelling for n in each))
-        return [tuple(spelling[_plain(name)] for name in each) for each in fitting]
+        fitting = (x for x in options if x and all(plain_name(name) in spelling for name in x))
+        return [tuple(spelling[plain_name(name)] for name in each) for each in fitting]
 
     found = present([named]) or present(usual)
     # QNLI's "sentence" is half of a pair.
     return [each for each in found if not any({*each} < {*other} for other in found)]
+
+
+def _is_a_row(names: list[str], matches: dict[str, list[Names]]) -> bool:
+    """With `--text 1` and no header, a row whose label is 1 must not pass for one."""
+    if not any(name.isdecimal() for each in matches["text"] for name in each):
+        return False
+    labels = {plain_name(name) for (name,) in (*_USUAL_LABELS, *matches.get("label", ()))}
+    return not all(x.isdecimal() or x in {"", "id", *labels} for x in map(plain_name, names))
 
 
 def _only(path: Path, role: str, found: list[Names]) -> Names:
@@ -120,9 +159,30 @@ def _advice(roles: Sequence[str]) -> str:
     return f"choose with {flags}, or with {' and '.join(roles)} in a task's settings"
 
 
-def _why_no_header(wanted: Wanted, table: Table, absent: list[str]) -> str:
+def _sought(wanted: Wanted, absent: list[str]) -> str:
     names = {"text": ", ".join(wanted.texts), "label": wanted.label}
-    sought = " or ".join(f"a {role} ({names[role]})".removesuffix(" ()") for role in absent)
-    shown = json.dumps([name[:40] for name in table.names[:12]], ensure_ascii=False)
-    where = f"line {table.header_line} reads as" if table.header_line else "its columns are"
-    return f"no header names {sought}; {where} {shown}; {_advice(absent)}"
+    return " or ".join(f"a {role} ({names[role]})".removesuffix(" ()") for role in absent)
+
+
+def _shown(cells: Sequence[object]) -> str:
+    return json.dumps([str(cell)[:40] for cell in cells[:12]], ensure_ascii=False)
+
+
+def _why_no_header(wanted: Wanted, table: Table, absent: list[str]) -> str:
+    fault, names = f"no header names {_sought(wanted, absent)}", _shown(table.names)
+    if not table.header_line:
+        return f"{fault}; its columns are {names}; {_advice(absent)}"
+    by_number = "--text 1 --label 2" if wanted.needs_label else "--text 1"
+    return (
+        f"{fault}; line {table.header_line} reads as {names}; {_advice(absent)}; if the file has "
+        f"no header, add --no-header and choose by number, as in {by_number}"
+    )
+
+
+def _why_no_column(wanted: Wanted, table: Table, absent: list[str]) -> str:
+    records = table.records(range(len(table.names)))
+    first = next((each.cells for each in records if each.cells), ())
+    return (
+        f"no column is {_sought(wanted, absent)}; with --no-header they are numbered from 1 to "
+        f"{len(table.names)}, and the first row reads as {_shown(first)}; {_advice(absent)}"
+    )

@@ -1,18 +1,25 @@
-"""Streams the values of a table's columns, and counts the rows that need a note."""
+"""Streams a table's columns as text, and counts the rows that need a note."""
 
+import json
+import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minbert_fast.data.columns import Columns
+from minbert_fast.data.sources.table import REPEATED_HEADER, TITLE, Remark
 from minbert_fast.data.text import MAX_CHARACTERS, too_long
 
 _LINES_NAMED = 5
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_MENDED = Remark("kept", "with half a character, which was replaced")
 
 
 class Row(NamedTuple):
     line: int
-    values: list[str] | None  # None where it is malformed.
+    values: list[str] | None  # None where it is damaged.
 
 
 @dataclass
@@ -40,22 +47,56 @@ class Tally:
         return [f"{action} {self.count} row{plural} {kind} ({lines})"] if self.count else []
 
 
-def malformed(columns: Columns) -> str:
-    """What is wrong with such a row of this file."""
-    is_json = columns.table.form == "JSON Lines"
-    return "with no JSON object" if is_json else "with too many or too few fields"
+def whole_characters(text: str) -> str:
+    """JSON and Python can hold half of an emoji, which no tokenizer or file takes."""
+    return text if text.isascii() else _HALF_A_CHARACTER.sub("\ufffd", text)
 
 
-def read_rows(columns: Columns, names: Sequence[str]) -> Iterator[Row]:
-    """The values of `names` in each row that is not blank. An absent column's are empty."""
-    places = [columns.place(name) for name in names]
-    for line, cells in columns.table.records():
-        if cells is None:
-            yield Row(line, None)
-            continue
-        texts = [(cell or "").strip() for cell in cells]
-        if any(texts):
-            values = ["" if place is None else texts[place] for place in places]
-            if max(map(len, values)) > MAX_CHARACTERS:
-                raise too_long(f"{columns.path}, line {line}")
+def cell_text(cell: Any) -> str:
+    """Empty for a missing value. Lists, objects and truth values are spelt as in JSON."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, bool | list | tuple | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return str(cell).strip()
+
+
+class Rows:
+    """The values of `names` in each row. The counts and notes are complete at the end."""
+
+    def __init__(self, columns: Columns, names: Sequence[str]) -> None:
+        self._columns = columns
+        self._places = [place for name in names if (place := columns.place(name)) is not None]
+        self._tallies: defaultdict[Remark, Tally] = defaultdict(Tally)
+
+    def __iter__(self) -> Iterator[Row]:
+        for line, cells, remark in self._columns.table.records(self._places):
+            if remark:
+                self._tallies[remark].add(line)
+            if cells is None:
+                if remark not in (TITLE, REPEATED_HEADER):
+                    yield Row(line, None)
+                continue
+            values = [cell.strip() if type(cell) is str else cell_text(cell) for cell in cells]
+            joined = "".join(values)
+            if len(joined) > MAX_CHARACTERS and max(map(len, values)) > MAX_CHARACTERS:
+                raise too_long(f"{self._columns.path}, line {line}")
+            if not joined.isascii() and _HALF_A_CHARACTER.search(joined):
+                self._tallies[_MENDED].add(line)
+                values = [whole_characters(value) for value in values]
             yield Row(line, values)
+
+    @property
+    def skipped(self) -> int:
+        """Below the header."""
+        return sum(
+            tally.count
+            for remark, tally in self._tallies.items()
+            if remark.action == "skipped" or remark == REPEATED_HEADER
+        )
+
+    def notes(self, for_damaged: str = "skipped") -> list[str]:
+        notes = list(self._columns.table.notes)
+        for (action, kind), tally in self._tallies.items():
+            notes += tally.notes(for_damaged if action == "skipped" else action, kind)
+        return [f"{self._columns.path}: {note}" for note in notes]

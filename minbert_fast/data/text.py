@@ -1,13 +1,20 @@
-"""Reads a text file's lines."""
+"""Reads a text file, which may be gzipped."""
 
-from collections.abc import Iterator
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from minbert_fast.errors import InputError
 
 # In a line or a field. A model reads a few thousand.
 MAX_CHARACTERS = 500_000
+_GZIP = b"\x1f\x8b"
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 def too_long(place: str) -> InputError:
@@ -20,35 +27,73 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: the gzip file is damaged or cut short ({error})") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def text_lines(path: Path) -> Iterator[str]:
-    """With every kind of line ending as a newline."""
-    count = 0
+def check_encoding(name: str) -> str:
     try:
-        with reading(path), path.open(encoding="utf-8-sig") as file:
-            while line := file.readline(MAX_CHARACTERS + 1):
-                count += 1
-                if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-                    raise too_long(f"{path}, line {count}")
-                yield line
-    except UnicodeDecodeError as error:
-        number = count + 1 + error.object.count(b"\n", 0, error.start)
-        raise InputError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8") from None
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise InputError(f"{name} is no text encoding; try utf-8, cp1252 or utf-16") from None
+    return name
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str = "UTF-8"
+    advice: str = "save the file as UTF-8"  # For when it is not in that encoding.
+
+    def lines(self) -> Iterator[str]:
+        """Each with its own line ending."""
+        count = 0
+        try:
+            with self._open() as file:
+                while line := file.readline(MAX_CHARACTERS + len("\r\n")):
+                    count += 1
+                    if len(line) > MAX_CHARACTERS and len(line.rstrip("\r\n")) > MAX_CHARACTERS:
+                        raise too_long(f"{self.path}, line {count}")
+                    yield line if count > 1 else line.removeprefix(_BYTE_ORDER_MARK)
+        except UnicodeError as error:
+            raise self._undecodable(error, count) from None
+
+    def read(self, characters: int = -1) -> str:
+        try:
+            with self._open() as file:
+                return file.read(characters).removeprefix(_BYTE_ORDER_MARK)
+        except UnicodeError as error:
+            for _ in self.lines():  # It fails too, and knows the line.
+                pass
+            raise self._undecodable(error, 0) from None
+
+    @contextmanager
+    def _open(self) -> Iterator[TextIO]:
+        with reading(self.path), self.path.open("rb") as raw:
+            is_gzip = raw.peek(len(_GZIP)).startswith(_GZIP)
+            content = gzip.GzipFile(fileobj=raw) if is_gzip else raw
+            with io.TextIOWrapper(content, check_encoding(self.encoding), newline="") as file:
+                yield file
+
+    def _undecodable(self, error: UnicodeError, lines_read: int) -> InputError:
+        line = lines_read + 1
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object.count(b"\n", 0, error.start)
+        return InputError(f"{self.path}, line {line}: not {self.encoding} text; {self.advice}")
+
+
+def filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, stripped, with their numbers."""
+    return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip()))
 
 
 def read_text(path: Path) -> str:
-    return "".join(text_lines(path))
-
-
-def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
-    return ((n, line.rstrip("\n")) for n, line in enumerate(text_lines(path), 1) if line.strip())
+    return "".join(TextFile(path).lines())
 
 
 def read_lines(path: Path) -> list[str]:
-    if lines := [line.strip() for _, line in filled_lines(path)]:
+    if lines := [line for _, line in filled(TextFile(path).lines())]:
         return lines
     raise InputError(f"{path}: no text in it")

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from minbert_fast.encoder.family import position_origin
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.ops import Packing
 
-_TEXTS_PER_CALL = 4096  # The tokenizer's results are many times larger than the arrays.
+_Column = TypeVar("_Column")
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def join(parts: Sequence[Sequences]) -> Sequences:
     )
 
 
-def column_groups(columns: list[list[str]], separate: bool) -> list[list[list[str]]]:
+def column_groups(columns: list[_Column], separate: bool) -> list[list[_Column]]:
     """The columns of each of a head's inputs: one input for each text, or one for them all."""
     return [[column] for column in columns] if separate else [columns]
 
@@ -78,20 +77,3 @@ def example_lengths(inputs: Sequence[Sequences]) -> np.ndarray:
 def cut_examples(inputs: Sequence[Sequences]) -> np.ndarray:
     """The rows that were cut to fit in any of a head's inputs."""
     return np.flatnonzero(np.any([each.cut for each in inputs], axis=0))
-
-
-def tokenise(tokenizer: Any, columns: Sequence[list[str]], max_length: int) -> Sequences:
-    """One sequence for each row: `[CLS] a [SEP]`, or with two columns `[CLS] a [SEP] b [SEP]`."""
-    parts = []
-    for start in range(0, len(columns[0]), _TEXTS_PER_CALL):
-        texts = (column[start : start + _TEXTS_PER_CALL] for column in columns)
-        encodings = tokenizer(*texts, truncation=True, max_length=max_length).encodings
-        parts.append(
-            Sequences(
-                np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int32),
-                np.fromiter(chain.from_iterable(each.type_ids for each in encodings), np.int8),
-                np.fromiter(map(len, encodings), np.int64),
-                np.array([bool(each.overflowing) for each in encodings]),
-            )
-        )
-    return join(parts)

@@ -11,10 +11,12 @@ import numpy as np
 import transformers
 from tqdm import tqdm
 
-from minbert_fast.data.columns import Columns, NoHeader, Wanted, find_columns
+from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
 from minbert_fast.data.examples import CompleteRows
-from minbert_fast.data.rows import Row, Tally, malformed, read_rows
-from minbert_fast.data.text import filled_lines
+from minbert_fast.data.rows import Row, Rows, Tally
+from minbert_fast.data.sources import text_file
+from minbert_fast.data.sources.delimited import Delimited
+from minbert_fast.data.text import filled
 from minbert_fast.errors import InputError
 from minbert_fast.inference import output
 from minbert_fast.inference.export import export_task
@@ -28,11 +30,12 @@ def evaluate(
     texts: list[str] | None,
     label: str | None,
     precision: str,
+    reading: Reading,
 ) -> dict[str, Any]:
     runner = _load(model, precision)
     known = runner.task(runner.choose(task))
-    rows = CompleteRows(find_columns(path, known.wanted.given(texts, label)))
-    examples = (((n, each), rows.target(known.labels, n, label)) for n, each, label in rows)
+    rows = CompleteRows(find_columns(path, known.wanted.given(texts, label), reading))
+    examples = (((line, each), target) for line, each, target in rows.with_targets(known.labels))
     result = runner.evaluate(known.name, _with_progress(examples))
     _report(runner, path, rows.notes)
     return result | {"skipped": rows.skipped}
@@ -45,37 +48,52 @@ def predict(
     texts: list[str] | None,
     precision: str,
     submission: bool,
+    reading: Reading,
 ) -> None:
     runner = _load(model, precision)
     known = runner.task(task := runner.choose(task))
-    columns = find_columns(path, replace(known.wanted.given(texts, None), needs_label=False))
-    rows = _KeptRows(path, read_rows(columns, [*columns.texts, "id"]), malformed(columns))
+    wanted = replace(known.wanted.given(texts, None), needs_label=False)
+    columns = find_columns(path, wanted, reading)
+    count, has_ids = len(columns.texts), columns.place("id") is not None
+    source = Rows(columns, [*columns.texts, "id"] if has_ids else columns.texts)
+    rows = _KeptRows(path, iter(source))
     classes = known.labels.names[: runner.probabilities(task, runner.outputs(task, [])).shape[1]]
     table = (
         output.Submission(sys.stdout, task)
         if submission
         else output.PredictionTable(sys.stdout, classes)
     )
-    formulas, number = Tally(), 0
-    for chunk in rows.chunks(len(columns.texts)):
-        outputs = runner.outputs(task, [(line, values[:-1]) for line, values in chunk if values])
+    formulas, number, last_id = Tally(), 0, "0"
+    for chunk in rows.chunks(count):
+        outputs = runner.outputs(task, [(line, each[:count]) for line, each in chunk if each])
         results = zip(
             runner.predictions(task, outputs), runner.probabilities(task, outputs), strict=True
         )
         for line, values in chunk:
             prediction, probabilities = next(results) if values else (None, ())
-            given = [(values and values[-1]) or str(number), prediction]
+            if has_ids and values:
+                name, last_id = values[-1], values[-1] or last_id
+            else:
+                # Among ids that are numbers, a damaged row's number would pass for one.
+                name = "" if has_ids and last_id.isdecimal() else str(number)
+            given = [name, prediction]
             name, prediction = cells = [output.as_text(cell) for cell in given]
             if cells != given:
                 formulas.add(line)
             table.write(name, [prediction, *probabilities] if values else None)
             number += 1
     quoted = formulas.notes(f"{path}: put a ' in", "where a cell would read as a formula")
-    _report(runner, path, rows.notes("gave no prediction for") + quoted)
+    _report(runner, path, source.notes("gave no prediction for") + rows.notes + quoted)
 
 
 def embed(
-    model: Path, path: Path, target: Path, text: str | None, task: str | None, precision: str
+    model: Path,
+    path: Path,
+    target: Path,
+    text: str | None,
+    task: str | None,
+    precision: str,
+    reading: Reading,
 ) -> dict[str, Any]:
     if target.exists() and (target.suffix != ".npy" or target.is_dir()):
         raise InputError(f"{target} exists and is not a .npy file; choose another --output")
@@ -84,10 +102,10 @@ def embed(
     known = [spec.task.text_columns for spec in runner.model.specs.values()]
     usual = next((names for names in known if len(names) == 1), ("sentence",))
     wanted = Wanted(usual, needs_label=False).given([text] if text else None, None)
-    if columns := _columns_or_lines(path, wanted):
-        rows = _KeptRows(path, read_rows(columns, columns.texts), malformed(columns))
-    else:
-        rows = _KeptRows(path, (Row(n, [line.strip()]) for n, line in filled_lines(path)), "")
+    columns = _columns_or_lines(path, wanted, reading)
+    source = Rows(columns, columns.texts) if columns else None
+    lines = filled(text_file(path, reading.encoding).lines())
+    rows = _KeptRows(path, iter(source) if source else (Row(n, [line]) for n, line in lines))
 
     def blocks() -> Iterator[np.ndarray]:
         for chunk in rows.chunks(1):
@@ -96,7 +114,7 @@ def embed(
             yield block
 
     count = output.write_vectors(target, blocks(), runner.width)
-    _report(runner, path, rows.notes("wrote NaN for"))
+    _report(runner, path, (source.notes("wrote NaN for") if source else []) + rows.notes)
     column = columns.texts[0] if columns else None
     return {"rows": count, "width": runner.width, "column": column, "pooling": pooling}
 
@@ -107,38 +125,42 @@ def export(model: Path, task: str | None, folder: Path) -> str:
 
 
 class _KeptRows:
-    """Every row of a file, sound or not, with notes on those that are not."""
+    """Every row of a file, sound or not."""
 
-    def __init__(self, path: Path, rows: Iterator[Row], fault: str) -> None:
+    def __init__(self, path: Path, rows: Iterator[Row]) -> None:
         # Reading one finds a fault in the file before anything is written.
         if (first := next(rows, None)) is None:
             raise InputError(f"{path}: no text in it")
-        self._path, self._rows, self._fault = path, chain([first], rows), fault
-        self._ragged, self._empty = Tally(), Tally()
+        self._path, self._rows, self._empty = path, chain([first], rows), Tally()
 
     def chunks(self, texts: int) -> Iterator[list[Row]]:
         for chunk in chunks(_with_progress(self._rows)):
             for line, values in chunk:
-                if values is None or not all(values[:texts]):
-                    (self._ragged if values is None else self._empty).add(line)
+                if values and not all(values[:texts]):
+                    self._empty.add(line)
             yield chunk
 
-    def notes(self, for_ragged: str) -> list[str]:
-        notes = self._ragged.notes(f"{self._path}: {for_ragged}", self._fault)
-        return notes + self._empty.notes(f"{self._path}: kept", "with an empty text")
+    @property
+    def notes(self) -> list[str]:
+        return self._empty.notes(f"{self._path}: kept", "with an empty text")
 
 
-def _columns_or_lines(path: Path, wanted: Wanted) -> Columns | None:
+def _columns_or_lines(path: Path, wanted: Wanted, reading: Reading) -> Columns | None:
     """None for plain text, in which a line further down that says "text" is no header."""
-    may_be_plain = path.suffix.lower() in (".txt", "") and wanted.are_texts_defaults
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    may_be_plain = suffix in (".txt", "") and wanted.are_texts_defaults
+    if may_be_plain and reading.no_header:
+        return None
     try:
-        columns = find_columns(path, wanted)
+        columns = find_columns(path, wanted, reading)
     except NoHeader as error:
         if may_be_plain:
             return None
         raise InputError(f"{error}; or end the name in .txt if each line is a text") from None
-    is_lower = columns.table.header_line and columns.table.header_line > next(filled_lines(path))[0]
-    return None if may_be_plain and is_lower else columns
+    if not (may_be_plain and isinstance(columns.table, Delimited)):
+        return columns
+    first_line, _ = next(filled(text_file(path, reading.encoding).lines()))
+    return columns if columns.table.header_line == first_line else None
 
 
 def _load(model: Path, precision: str, device: str | None = None) -> Runner:

@@ -1,7 +1,7 @@
 """`Predictor`: a trained model's face in Python."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from minbert_fast.data.rows import Tally
+from minbert_fast.data.rows import Tally, cell_text, whole_characters
 from minbert_fast.errors import InputError, TruncationWarning
 from minbert_fast.inference.export import export_task
 from minbert_fast.inference.runner import Numbered, Runner, chunks
@@ -56,8 +56,9 @@ class Predictor:
         task = self._runner.choose(task)
         known = self._runner.task(task)
         texts, values = list(_checked(examples, known.is_pair)), []
-        for index, label in enumerate(labels):
-            if (value := known.labels.parse(str(label).strip())) is None:
+        for index, label in enumerate(_rows(labels)):
+            cell = label[0] if _is_a_row(label) and len(label) == 1 else label
+            if (value := known.labels.parse(cell_text(cell))) is None:
                 raise InputError(f"label {index} is {label!r}; expected {known.labels}")
             values.append(value)
         if not texts or len(texts) != len(values):
@@ -111,9 +112,21 @@ def _checked(examples: Any, are_pairs: bool) -> Iterator[Numbered]:
     wanted = "a pair of strings" if are_pairs else "a string"
     if isinstance(examples, str):
         raise InputError(f"expected a list, with {wanted} for each example; got one string")
-    for index, example in enumerate(examples):
-        is_row = are_pairs and isinstance(example, tuple | list | np.ndarray)
-        texts = list(example) if is_row else [example]
+    for index, example in enumerate(_rows(examples)):
+        texts = list(example) if _is_a_row(example) else [example]
         if len(texts) != 1 + are_pairs or not all(isinstance(text, str) for text in texts):
             raise InputError(f"example {index} is {example!r:.60}; expected {wanted}")
-        yield index, [text.strip() for text in texts]
+        yield index, [whole_characters(text.strip()) for text in texts]
+
+
+def _rows(values: Any) -> Iterable[Any]:
+    """A table or a dict iterates over its columns' names, which must not pass for texts."""
+    if hasattr(values, "itertuples"):  # pandas.
+        return values.itertuples(index=False, name=None)
+    if isinstance(values, Mapping) or hasattr(values, "columns"):
+        raise InputError(f"got a {type(values).__name__}; give a list, with an item for each row")
+    return values
+
+
+def _is_a_row(value: Any) -> bool:
+    return isinstance(value, tuple | list | np.ndarray)

@@ -12,13 +12,8 @@ from torch import Tensor
 
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
-from minbert_fast.data.tokens import (
-    Sequences,
-    column_groups,
-    cut_examples,
-    example_lengths,
-    tokenise,
-)
+from minbert_fast.data.tokenising import tokenise
+from minbert_fast.data.tokens import Sequences, column_groups, cut_examples, example_lengths
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.losses import Loss

@@ -19,7 +19,7 @@ _OUTCOME_KEYS = ("label", "prediction", "loss")
 @dataclass(frozen=True)
 class Predictions:
     task: Task
-    texts: Sequence[Sequence[str]]
+    texts: Sequence[Sequence[Any]]  # Each gives its text to `str`.
     outcome: Outcome
 
 
@@ -36,7 +36,7 @@ def write_run(
             for texts, *values in zip(each.texts, *(c.tolist() for c in columns), strict=True):
                 row = {
                     "task": task,
-                    "texts": texts,
+                    "texts": list(map(str, texts)),
                     **dict(zip(_OUTCOME_KEYS, values, strict=True)),
                 }
                 file.write(json.dumps(row) + "\n")

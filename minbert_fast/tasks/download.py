@@ -65,6 +65,9 @@ def _write(path: Path, name: str, rows: CompleteRows) -> int:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
         writer.writerow(["id", *task.text_columns, task.labels.column])
         for line, texts, label in rows:
+            if rows.is_unlabelled(label, task.labels):
+                rows.skip_unlabelled(line, label)
+                continue
             rows.target(task.labels, line, label)
             writer.writerow([count, *texts, label])
             count += 1

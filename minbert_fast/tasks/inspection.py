@@ -1,13 +1,16 @@
 """`inspect`: how a file is read."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minbert_fast.data.columns import Columns, NoHeader, Wanted, find_columns
-from minbert_fast.data.examples import CompleteRows, read_examples
+from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
+from minbert_fast.data.examples import CompleteRows, Examples, read_examples
 from minbert_fast.data.labels import Labels
+from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.task import BUILT_IN
@@ -22,25 +25,24 @@ def inspect_file(
     label: str | None,
     kind: str | None,
     model: str | None,
+    reading: Reading,
 ) -> dict[str, Any]:
     if task is not None and task not in BUILT_IN:
         raise InputError(f"--task takes {', '.join(BUILT_IN)}; for a task of yours, leave it out")
     if task and kind:
         raise InputError(f"{task} has labels of its own kind; leave out --task or --kind")
     wanted = (BUILT_IN[task].wanted if task else Wanted()).given(texts, label)
-    rows = CompleteRows(columns := _with_any_label(path, wanted))
+    rows = CompleteRows(columns := _with_any_label(path, wanted, reading))
     if columns.label:
         examples, labels = read_examples(rows, BUILT_IN[task].labels if task else None, kind)
-        by_column, lines = examples.texts, examples.lines
-        described = _describe_labels(labels, examples.labels)
+        by_column, lines, notes = examples.texts, examples.lines, examples.notes
+        described = _describe_labels(labels, examples)
     else:
         numbers, by_row, _ = zip(*rows, strict=True)
         by_column, lines = [list(each) for each in zip(*by_row, strict=True)], np.array(numbers)
         described = {"kind": None}
-    words = np.sum([[len(text.split()) for text in each] for each in by_column], axis=0)
-    notes = rows.notes + ["no column has a usual label's name; --label names one"] * (
-        not columns.label
-    )
+        notes = [*rows.notes, "no column has a usual label's name; --label names one"]
+    words = np.sum([[len(str(text).split()) for text in each] for each in by_column], axis=0)
     found = {
         "format": columns.table.form,
         "text": list(columns.texts),
@@ -51,9 +53,9 @@ def inspect_file(
         "words": _spread(words),
     }
     if model:
-        lengths, cut, limit = _token_lengths(model, by_column)
-        found |= {"tokens": _spread(lengths), "truncated": int(cut.sum())}
-        notes += Tally.of(lines[cut]).notes(f"{path}: would cut", f"to {limit} tokens")
+        found_in_tokens, more_notes = _in_tokens(model, by_column, lines)
+        found |= found_in_tokens
+        notes += [f"{path}: {note}" for note in more_notes]
     return found | {"notes": notes}
 
 
@@ -72,23 +74,21 @@ def as_text(found: dict[str, Any]) -> str:
     return "\n".join([*lines, *(f"{'note':<10} {note}" for note in found["notes"])])
 
 
-def _with_any_label(path: Path, wanted: Wanted) -> Columns:
+def _with_any_label(path: Path, wanted: Wanted, reading: Reading) -> Columns:
     """A file for prediction has none."""
     try:
-        return find_columns(path, wanted)
+        return find_columns(path, wanted, reading)
     except NoHeader:
-        if not wanted.is_label_default:
-            raise
-    return find_columns(
-        path, Wanted(wanted.texts, "", wanted.are_texts_defaults, needs_label=False)
-    )
+        if wanted.is_label_default:
+            with suppress(NoHeader):
+                return find_columns(path, replace(wanted, label="", needs_label=False), reading)
+        raise
 
 
-def _describe_labels(labels: Labels, targets: np.ndarray) -> dict[str, Any]:
-    if not labels.are_classes:
-        return {"kind": "score", "scores": _spread(labels.decode(targets))}
-    counts = np.bincount(targets.astype(np.int64), minlength=labels.classes).tolist()
-    return {"kind": "classes", "classes": dict(zip(labels.names, counts, strict=True))}
+def _describe_labels(labels: Labels, examples: Examples) -> dict[str, Any]:
+    if labels.are_classes:
+        return {"kind": "classes", "classes": examples.class_counts(labels)}
+    return {"kind": "score", "scores": _spread(labels.decode(examples.labels))}
 
 
 def _spread(values: np.ndarray) -> dict[str, float]:
@@ -96,13 +96,17 @@ def _spread(values: np.ndarray) -> dict[str, float]:
     return dict(zip(("min", "median", "95%", "max"), quantiles, strict=True))
 
 
-def _token_lengths(model: str, columns: list[list[str]]) -> tuple[np.ndarray, np.ndarray, int]:
+def _in_tokens(
+    model: str, columns: list[list[Text]], lines: np.ndarray
+) -> tuple[dict[str, Any], list[str]]:
     # These take seconds to import.
-    from minbert_fast.data.tokens import tokenise
+    from minbert_fast.data.tokenising import tokenise, unknown_token_notes
     from minbert_fast.encoder.family import longest_sequence
     from minbert_fast.tasks.saving import load_config, load_tokenizer, loading
 
     with loading(model):
         tokenizer = load_tokenizer(model, config := load_config(model))
     tokens = tokenise(tokenizer, columns, limit := longest_sequence(config))
-    return tokens.lengths, tokens.cut, limit
+    notes = Tally.of(lines[tokens.cut]).notes("would cut", f"to {limit} tokens")
+    found = {"tokens": _spread(tokens.lengths), "truncated": int(tokens.cut.sum())}
+    return found, notes + unknown_token_notes(tokenizer, [tokens])

@@ -55,9 +55,11 @@ def load_config(
     ranks: int = 1,
     task_flags: tuple[str, Mapping[str, Any]] = ("", {}),
     default_recipe: int | None = None,
+    reading_flags: Mapping[str, Any] | None = None,
 ) -> Config:
     """`assignments` are --set's KEY=VALUE. `flags` are minbert settings, and `task_flags` a task's
-    name and its settings, where not None. `default_recipe` is a resumed run's version of it."""
+    name and its settings, where not None. `default_recipe` is a resumed run's version of it.
+    `reading_flags` are settings of that task, or of every task where no flag describes one."""
     recipe = default_recipe or LATEST
     if path is None:
         raw = as_of(recipe, copy.deepcopy(DEFAULT_CONFIG))
@@ -83,6 +85,11 @@ def load_config(
     own = defaults | _optimizer_settings(deepspeed.pop("optimizer", {})) | own
     try:
         settings = Settings.model_validate(own)
+        if reading := _given(reading_flags or {}):
+            is_named = described or task_flags[0] in settings.active_tasks
+            names = [task_flags[0]] if is_named else settings.active_tasks
+            own = _merged(own, {"tasks": dict.fromkeys(names, reading)})
+            settings = Settings.model_validate(own)
     except ValidationError as error:
         raise InputError(describe_invalid(error, "minbert")) from None
     clipping = deepspeed.setdefault("gradient_clipping", 1.0)

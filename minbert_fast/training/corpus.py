@@ -1,7 +1,5 @@
 """A run's data: every file that it names, read and then tokenised as its heads need."""
 
-import hashlib
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,15 +9,21 @@ import numpy as np
 from minbert_fast.data.cache import cached_tokenise
 from minbert_fast.data.columns import Wanted, find_columns
 from minbert_fast.data.examples import CompleteRows, Examples, read_examples
+from minbert_fast.data.labels import Labels
+from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
+from minbert_fast.data.sources.delimited import Delimited
 from minbert_fast.data.text import read_lines
+from minbert_fast.data.tokenising import unknown_token_notes
 from minbert_fast.data.tokens import Sequences, column_groups, cut_examples
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.task import BUILT_IN, Task, course_file
+from minbert_fast.training import fingerprints
 from minbert_fast.training.settings import Settings
 from minbert_fast.training.task_settings import TaskSettings
 
 SAMPLE = Path(__file__).parents[1] / "data" / "sample"
+_CLASSES_SHOWN = 100
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Corpus:
     dev: dict[str, Examples] = field(default_factory=dict)
     text_files: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    _delimited: set[str] = field(default_factory=set)  # The tasks with such a training file.
 
     @classmethod
     def read(cls, settings: Settings) -> "Corpus":
@@ -56,7 +61,9 @@ class Corpus:
     def _add(self, name: str, chosen: TaskSettings, path: Path, dev_path: Path | None) -> None:
         known = BUILT_IN.get(name)
         wanted = (known.wanted if known else Wanted()).given(chosen.text_columns, chosen.label)
-        columns = find_columns(path, wanted)
+        columns = find_columns(path, wanted, chosen.reading)
+        if isinstance(columns.table, Delimited):
+            self._delimited.add(name)
         labels = known.labels if known else chosen.stated_labels(columns.label)
         train, labels = read_examples(CompleteRows(columns), labels, chosen.kind)
         self.tasks[name] = known or Task(name, columns.texts, labels)
@@ -68,7 +75,8 @@ class Corpus:
             )
         else:
             wanted = columns.found.given(chosen.text_columns, chosen.label)
-            dev, _ = read_examples(CompleteRows(find_columns(dev_path, wanted)), labels)
+            dev_columns = find_columns(dev_path, wanted, chosen.reading)
+            dev, _ = read_examples(CompleteRows(dev_columns), labels)
             self.notes += dev.notes
         self.train[name] = train = train.first(chosen.max_train_examples)
         self.dev[name] = dev = dev.first(chosen.max_dev_examples)
@@ -78,26 +86,39 @@ class Corpus:
                 f"{name}: {len(train):,} train and {len(dev):,} dev examples; text: "
                 f"{', '.join(columns.texts)}; label: {columns.label}, as {kind}"
             )
+        if labels.are_classes:
+            self.notes += _class_notes(name, train, labels)
         leaked = dev.lines_also_in(train)
         self.notes += leaked.notes(f"{dev.path}: dev scores may be too high, by", "also in train")
 
     def fingerprints(self) -> dict[str, str]:
         """Of the training data as read, so moving or re-saving a file changes nothing."""
-        contents = {name: [each.texts, each.labels.tolist()] for name, each in self.train.items()}
-        return {name: _digest(content) for name, content in (contents | self.text_files).items()}
+        tasks = {
+            name: fingerprints.of_examples(each, same_line_breaks=name in self._delimited)
+            for name, each in self.train.items()
+        }
+        return tasks | {name: fingerprints.of(lines) for name, lines in self.text_files.items()}
 
     def dev_fingerprint(self, rows: dict[str, np.ndarray]) -> str:
-        return _digest(
+        return fingerprints.of(
             [
-                [[column[row] for column in each.texts], each.labels[row].item()]
+                [self._dev_texts(name, row), each.labels[row].item()]
                 for name, each in self.dev.items()
                 for row in rows[name]
             ]
         )
 
+    def _dev_texts(self, task: str, row: int) -> list[str]:
+        texts = [str(column[row]) for column in self.dev[task].texts]
+        return fingerprints.with_newlines(texts) if task in self._delimited else texts
 
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+def _class_notes(task: str, train: Examples, labels: Labels) -> list[str]:
+    counts = train.class_counts(labels)
+    shown = [f"{name}: {count:,}" for name, count in list(counts.items())[:_CLASSES_SHOWN]]
+    if len(counts) > _CLASSES_SHOWN:
+        shown.append(f"and {len(counts) - _CLASSES_SHOWN:,} more")
+    return [f"{task}'s classes, with their train examples: {', '.join(shown)}"]
 
 
 def _files(name: str, chosen: TaskSettings, folder: Path) -> tuple[Path, Path | None]:
@@ -114,7 +135,7 @@ class Tokeniser:
     max_length: int
     notes: list[str]
 
-    def passages(self, texts: list[str]) -> Sequences:
+    def passages(self, texts: list[Text]) -> Sequences:
         sequences = self._tokenise([texts])
         if count := sequences.cut.sum():
             self._say(f"mlm: cut {count} of {len(texts)} passages to {self.max_length} tokens")
@@ -126,9 +147,11 @@ class Tokeniser:
         cut = Tally.of(examples.lines[cut_examples(inputs)])
         for note in cut.notes(f"{examples.path}: cut", f"to {self.max_length} tokens"):
             self._say(note)
+        for note in unknown_token_notes(self.tokenizer, inputs):
+            self._say(f"{examples.path}: {note}")
         return inputs
 
-    def _tokenise(self, columns: list[list[str]]) -> Sequences:
+    def _tokenise(self, columns: list[list[Text]]) -> Sequences:
         return cached_tokenise(self.tokenizer, columns, self.max_length, self._say)
 
     def _say(self, note: str) -> None:
@@ -138,6 +161,6 @@ class Tokeniser:
 
 def text_ids(examples: Examples) -> np.ndarray:
     """[examples, texts]: numbers that are equal where the texts are."""
-    numbers: dict[str, int] = {}
+    numbers: dict[Text, int] = {}
     columns = [[numbers.setdefault(text, len(numbers)) for text in each] for each in examples.texts]
     return np.array(columns).T

@@ -13,7 +13,9 @@ _FREE_SETTINGS = {
     *("data", "checkpoint_every", "keep_checkpoints", "eval_every", "curve_examples", "reported"),
     *("activation_checkpointing", "graph_replay", "stages", "tasks"),
 }
-_FREE_IN_A_TASK = {"train", "dev", "text", "label", "max_dev_examples"}
+_FREE_IN_A_TASK = {
+    *("train", "dev", "text", "label", "no_header", "encoding", "ignore_label", "max_dev_examples"),
+}
 _BINDING_KEYS = ("train_batch_size", "gradient_clipping", "scheduler")
 
 

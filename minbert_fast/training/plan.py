@@ -226,7 +226,7 @@ class _SourceBuilder:
 
     def _masked_words(self, stage: Stage) -> Source:
         columns = [column for task in stage.tasks or () for column in self.corpus.train[task].texts]
-        columns += [self.corpus.text_files[name] for name in stage.text_files]
+        columns += [list(self.corpus.text_files[name]) for name in stage.text_files]
         texts = list(dict.fromkeys(text for column in columns for text in column))
         tokenizer = self.tokeniser.tokenizer
         masker = Masker(stage.mask_rate, tokenizer.mask_token_id, len(tokenizer))

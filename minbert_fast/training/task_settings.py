@@ -6,7 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 from torch import nn
 
-from minbert_fast.data.labels import MAX_CLASSES, Labels, class_key
+from minbert_fast.data.columns import Reading
+from minbert_fast.data.labels import MAX_CLASSES, Labels
+from minbert_fast.data.spellings import folded
+from minbert_fast.data.text import check_encoding
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.losses import LOSSES
 from minbert_fast.tasks.model import HeadSpec
@@ -36,6 +39,11 @@ class TaskSettings(Section):
     dev: str | None = None
     text: str | list[str] | None = None
     label: str | None = None
+    no_header: bool = False
+    """The columns are then named 1, 2, 3."""
+    encoding: Annotated[str, AfterValidator(check_encoding)] = "UTF-8"
+    ignore_label: str | list[str] = Field(default=[])
+    """Rows with such a label count as unlabelled."""
     kind: Literal["classes", "ordered", "score"] | None = None
     classes: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     range: tuple[float, float] | None = None
@@ -65,6 +73,11 @@ class TaskSettings(Section):
     @property
     def text_columns(self) -> list[str] | None:
         return [self.text] if isinstance(self.text, str) else self.text
+
+    @property
+    def reading(self) -> Reading:
+        ignored = [self.ignore_label] if isinstance(self.ignore_label, str) else self.ignore_label
+        return Reading(self.no_header, self.encoding, tuple(ignored))
 
     def stated_labels(self, column: str) -> Labels | None:
         if self.range:
@@ -125,8 +138,6 @@ class TaskSettings(Section):
             raise ValueError(f"range is for a score, and kind is {self.kind}")
         if self.range and self.range[0] >= self.range[1]:
             raise ValueError("range is [lowest, highest]")
-        if self.classes and len({class_key(name.strip()) for name in self.classes}) < len(
-            self.classes
-        ):
+        if self.classes and len({folded(x.strip()) for x in self.classes}) < len(self.classes):
             raise ValueError("classes names one twice; letter case does not set two apart")
         return self

@@ -3,7 +3,7 @@ import pytest
 import transformers
 
 from minbert_fast.data import cache
-from minbert_fast.data.tokens import tokenise
+from minbert_fast.data.tokenising import tokenise
 
 COLUMNS = [["a man", "a man is slicing an onion"], ["a dog", "a"]]
 

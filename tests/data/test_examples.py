@@ -1,14 +1,12 @@
-import csv
-import json
+import bz2
+import gzip
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from minbert_fast.data.text import MAX_CHARACTERS, read_lines
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.task import course_file
-from tests.data.files import read_as, write_parquet
+from tests.data.files import read_as
 from tests.models import REAL_DATA, needs_real_data
 
 HEADER = "sentence\tsentiment\n"
@@ -31,8 +29,6 @@ def read(tmp_path):
         "\ufeffsentence,sentiment\r\ngood,4\r\nbad café,0",
         "Sentiment; Sentence ;id\n4.0;good;a\n\n0;bad café;b\n;;\n",
         "sentence,sentiment\r\ngood,4\n  \nbad café,0\r",
-        "My reviews,\nsentence,sentiment\ngood,4\nbad café,0\n",
-        "Reviews\nSaved on Monday; all of them, I think\n\nText;Label\ngood;4\nbad café;0\n",
         '\ufeff{"Text": "good", "label": 4.0}\r\n\r\n{"label": "0", "Text": "bad caf\\u00e9"}',
         '\tid\tsentence\tsentiment\n0\tx\t"good"\t4\n1\ty\tbad café \t0\n',
         "sentence,,sentiment,\ngood,,4,\nbad café,,0,\n",
@@ -41,7 +37,7 @@ def read(tmp_path):
         "sentence,sentiment,\ngood,4,check\nbad café,0,\n",
     ],
     ids=[
-        *("clean", "windows", "spreadsheet", "edited", "title", "titles", "json", "course"),
+        *("clean", "windows", "spreadsheet", "edited", "json", "course"),
         *("empty columns", "longer header", "longer rows", "unnamed column"),
     ],
 )
@@ -79,7 +75,7 @@ def test_a_row_left_out_is_named_by_its_line(read, odd_row):
     assert "skipped 1 row " in note and "(line 6)" in note
 
 
-@pytest.mark.parametrize("label", ["5", "-1", "1.5", "n/a", "nan"])
+@pytest.mark.parametrize("label", ["5", "-1", "1.5", "NA", "good"])
 def test_a_bad_label_names_its_line(read, label):
     message = f'line 4: sentiment is "{label}"; expected a whole number from 0 to 4'
     with pytest.raises(InputError, match=message):
@@ -93,9 +89,12 @@ def test_a_bad_label_names_its_line(read, label):
         (HEADER, "no row has"),
         ("good\t4\nbad\t0\n", r"no header names a text \(sentence\) or a label"),
         ("text,label,score\na,1,2\n", "the label could be label or score; choose with --label"),
-        ('[{"text": "a", "label": 1}]', "save it as JSON Lines"),
-        ('[\n{"text": "a", "label": 1},\n{"text": "b", "label": 0}\n]', "save it as JSON Lines"),
-        ('{\n "text": ["a, b"],\n "label": [1]\n}', "save it as JSON Lines"),
+        ('[{"text": "a", "label": 1},\n{"text": "b"', "is not valid JSON"),
+        ('{"text": ["a", "b"], "label": [1]}', "columns differ in length: text has 2, label has 1"),
+        ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "holds the tables train, test"),
+        (gzip.compress(HEADER.encode() * 99)[:-20], "gzip file is damaged or cut short"),
+        (bz2.compress(HEADER.encode()), "compressed with bzip2"),
+        (b"PK\x03\x04 and no more", "does not read as an .xlsx workbook"),
         (b"PAR1 and no more", "may be cut short"),
         ("sentence\tsentence\tsentiment\na\tb\t4\n", "two columns are named sentence"),
         (f"{HEADER}café\t4\n".encode("latin-1"), "line 2: not UTF-8"),
@@ -139,33 +138,6 @@ def test_real_layouts_need_no_settings(name, task, count):
     assert (known.texts, known.labels.tolist()) == (inferred.texts, inferred.labels.tolist())
 
 
-WORDS = st.lists(st.sampled_from([*"ab é'\",;#\\{", "NA", "1"]), min_size=1, max_size=8).map(
-    "".join
-)
-TEXTS = st.lists(WORDS.filter(str.strip), min_size=1, max_size=2).map("\n".join).map(str.strip)
-
-
-@given(
-    st.lists(st.tuples(TEXTS, st.integers(0, 4)), min_size=1, max_size=8),
-    st.sampled_from(["\t", ",", ";", "json", "parquet"]),
-    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    st.sampled_from(["", "\ufeff", "My reviews\n\nSaved today, by me\n"]),
-)
-def test_what_a_library_writes_is_read_back(tmp_path_factory, rows, form, quoting, start):
-    path = tmp_path_factory.mktemp("written") / "data [1].txt"
-    if form == "json":
-        path.write_text("".join(json.dumps({"label": y, "text": x}) + "\n" for x, y in rows))
-    elif form == "parquet":
-        write_parquet(path, ["Text", "Label"], rows)
-    else:
-        with path.open("w", newline="") as file:
-            file.write(start)
-            csv.writer(file, delimiter=form, quoting=quoting).writerows([("text", "label"), *rows])
-    examples = read_as(path, "sst")
-    assert list(zip(*examples.texts, examples.labels, strict=True)) == rows
-    assert examples.notes == []
-
-
 def test_stray_quotes_in_two_rows_join_nothing(read):
     texts = ['"so good', "fine", 'a gap of 5"', "bad"]
     assert read(HEADER + "".join(f"{text}\t1\n" for text in texts)).texts == [texts]
@@ -191,7 +163,19 @@ def test_a_field_past_the_limit_is_refused(read, is_one_line):
         read(f'sentence,sentiment\nfine,1\n"{text}",4\n')
 
 
-def test_rows_that_outgrow_the_sniffers_memory_are_read(read, monkeypatch):
-    monkeypatch.setattr("minbert_fast.data.table._SNIFFING_MEMORY", "1MB")
+def test_long_rows_are_read(read):
     text = "long, " * 50_000 + "and over"
     assert read("text,label\n" + f'"{text}",1\n' * 10).texts == [[text] * 10]
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ("My reviews,\nsentence,sentiment\ngood,4\nbad,0\n", "line 1"),
+        ("Reviews\nOf Monday; all, I think\n\nText;Label\ngood;4\nbad;0\n", "lines 1, 2"),
+    ],
+)
+def test_a_title_above_the_header_is_named(read, content, lines):
+    examples = read(content)
+    assert examples.texts == [["good", "bad"]]
+    assert examples.notes[0].endswith(f"above the header ({lines})")

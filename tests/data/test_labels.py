@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minbert_fast.data.examples import Examples
-from minbert_fast.data.labels import MAX_CLASSES, Labels, infer_labels
+from minbert_fast.data.inferring import infer_labels
+from minbert_fast.data.labels import MAX_CLASSES, Labels
 from minbert_fast.errors import InputError
 
 
@@ -46,7 +47,7 @@ def test_a_score_of_any_range_is_learnt_from_0_to_5():
 @pytest.mark.parametrize(
     ("spellings", "kind", "cause"),
     [
-        (["1", "2", "n/a"], None, 'line 4: y is "n/a", and not a number'),
+        (["1", "2", "oops"], None, 'line 4: y is "oops", and not a number'),
         (["high", "low"], "score", "not a number"),
         (range(21), None, "could be classes or a score; say which with --kind"),
         (["Good", "good"], None, 'y is always "Good"'),

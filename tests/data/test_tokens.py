@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minbert_fast.data.masking import Masker
-from minbert_fast.data.tokens import Sequences, tokenise
+from minbert_fast.data.tokenising import tokenise
+from minbert_fast.data.tokens import Sequences
 from tests.models import tiny_config
 
 
