@@ -1,11 +1,7 @@
 """The `minbert-fast` commands. Each imports what it needs, so that `--help` is instant."""
 
-import json
-import os
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +10,8 @@ import typer
 from typer import Argument, Option
 
 from minbert_fast.errors import InputError
+from minbert_fast.exits import one_line_errors, unwinding_on_signals
+from minbert_fast.storing import as_json
 
 if TYPE_CHECKING:
     from minbert_fast.data.columns import Reading
@@ -27,18 +25,6 @@ launched = typer.Typer(**_PLAIN)  # type: ignore[arg-type]
 @app.callback()
 def _print_utf8() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # The first rank usually meets the same fault, and the launcher then ends this one.
-            time.sleep(20)
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
 
 
 class _Kind(StrEnum):
@@ -81,6 +67,7 @@ def _reading(no_header: bool, encoding: str | None, ignored: list[str] | None) -
 
 @app.command()
 @launched.command()
+@one_line_errors()
 def train(
     train_file: Annotated[
         str | None, Option("--train", metavar="FILE", help="A task of your own.")
@@ -142,7 +129,7 @@ def train(
     from minbert_fast.training.ranks import Ranks
 
     ranks = Ranks.from_environment()
-    with _one_line_errors(), ranks.disconnecting():
+    with ranks.disconnecting():
         flags = {"data": data, "model": model, "max_steps": max_steps}
         own = {"train": train_file, "dev": dev, "text": texts, "kind": kind}
         own["label"] = _one_label(label)
@@ -161,11 +148,13 @@ def train(
         except Stopped as stop:
             status = stop.exit_status
     if results:
-        print(json.dumps({key: results[key] for key in ("dev", "train")}))
-    raise typer.Exit(status)
+        print(as_json({key: results[key] for key in ("dev", "train")}))
+    if status:
+        raise typer.Exit(status)
 
 
 @app.command()
+@one_line_errors()
 def inspect(
     file: _File,
     texts: _Texts = None,
@@ -180,35 +169,35 @@ def inspect(
     model: Annotated[
         str | None, Option(metavar="NAME", help="Also count in this model's tokens.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    wants_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show how a file is read: its columns, labels and lengths, and the rows left out."""
     from minbert_fast.tasks.inspection import as_text, inspect_file
 
-    with _one_line_errors():
-        reading = _reading(no_header, encoding, ignore_label)
-        found = inspect_file(file, task, texts, _one_label(label), kind, model, reading)
-    print(json.dumps(found) if as_json else as_text(found))
+    reading = _reading(no_header, encoding, ignore_label)
+    found = inspect_file(file, task, texts, _one_label(label), kind, model, reading)
+    print(as_json(found) if wants_json else as_text(found))
 
 
 @app.command()
+@one_line_errors()
+@unwinding_on_signals()
 def download(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     """Fetch SST-5, QQP and STS-B from the Hugging Face Hub, into a folder that --data takes."""
     from minbert_fast.tasks.download import download
 
-    with _one_line_errors():
-        counts, notes = download(folder)
+    counts, notes = download(folder)
     print(*notes, sep="\n", file=sys.stderr)
-    print(json.dumps(counts))
+    print(as_json(counts))
 
 
 @app.command()
+@one_line_errors()
 def compare(runs: Annotated[list[Path], Argument(metavar="RUN...")]) -> None:
     """Print finished runs side by side."""
     from minbert_fast.report.comparison import compare_runs
 
-    with _one_line_errors():
-        print(compare_runs(runs))
+    print(compare_runs(runs))
 
 
 class _Precision(StrEnum):
@@ -222,6 +211,7 @@ _PrecisionFlag = Annotated[_Precision, Option(help="bf16 is faster where the har
 
 
 @app.command()
+@one_line_errors()
 def evaluate(
     model: _Model,
     file: _File,
@@ -236,13 +226,13 @@ def evaluate(
     """Score a trained model on a labelled file. Prints JSON."""
     from minbert_fast.inference import commands
 
-    with _one_line_errors():
-        reading, column = _reading(no_header, encoding, ignore_label), _one_label(label)
-        scores = commands.evaluate(model, file, task, texts, column, precision.value, reading)
-        print(json.dumps(scores))
+    reading, column = _reading(no_header, encoding, ignore_label), _one_label(label)
+    scores = commands.evaluate(model, file, task, texts, column, precision.value, reading)
+    print(as_json(scores))
 
 
 @app.command()
+@one_line_errors()
 def predict(
     model: _Model,
     file: _File,
@@ -259,12 +249,13 @@ def predict(
     """Predict each row of a file. Prints CSV, in the file's order."""
     from minbert_fast.inference import commands
 
-    with _one_line_errors():
-        reading = _reading(no_header, encoding, ignore_label)
-        commands.predict(model, file, task, texts, precision.value, submission, reading)
+    reading = _reading(no_header, encoding, ignore_label)
+    commands.predict(model, file, task, texts, precision.value, submission, reading)
 
 
 @app.command()
+@one_line_errors()
+@unwinding_on_signals()
 def embed(
     model: _Model,
     file: _File,
@@ -287,12 +278,13 @@ def embed(
     """Write a vector for each text of a file."""
     from minbert_fast.inference import commands
 
-    with _one_line_errors():
-        reading = _reading(no_header, encoding, ignore_label)
-        print(json.dumps(commands.embed(model, file, output, text, task, precision.value, reading)))
+    reading = _reading(no_header, encoding, ignore_label)
+    print(as_json(commands.embed(model, file, output, text, task, precision.value, reading)))
 
 
 @app.command()
+@one_line_errors()
+@unwinding_on_signals()
 def export(
     model: _Model,
     output: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
@@ -302,22 +294,23 @@ def export(
     from minbert_fast.inference import commands
 
     # transformers imports DeepSpeed to save a model, and DeepSpeed logs to stdout.
-    with _one_line_errors(), redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr):
         program = commands.export(model, task, output)
     print(program)
 
 
 @app.command()
+@one_line_errors()
 def check() -> None:
     """Check each active kernel against its reference, on this device."""
     from minbert_fast.bench.check import check
 
     failures = 0
-    with _one_line_errors():
-        for verdict in check():
-            print(verdict.line, flush=True)
-            failures += not verdict.passed
-    raise typer.Exit(1 if failures else 0)
+    for verdict in check():
+        print(verdict.line, flush=True)
+        failures += not verdict.passed
+    if failures:
+        raise typer.Exit(1)
 
 
 class _Size(StrEnum):
@@ -327,6 +320,7 @@ class _Size(StrEnum):
 
 
 @app.command()
+@one_line_errors()
 def bench(
     size: Annotated[
         _Size, Option(help="quick: SST's lengths. full: every case and peer. tiny: a toy model.")
@@ -340,5 +334,4 @@ def bench(
     """Time the kernels and whole steps beside their peers."""
     from minbert_fast.bench.suite import run
 
-    with _one_line_errors():
-        print(run(size.value, only, output))
+    print(run(size.value, only, output))

@@ -1,6 +1,5 @@
 """A benchmark run's figures, as tables and as files."""
 
-import json
 import platform
 import re
 from collections.abc import Iterable, Sequence
@@ -17,6 +16,7 @@ from minbert_fast.bench.case import Setup
 from minbert_fast.bench.duel import Duel, Side
 from minbert_fast.errors import InputError
 from minbert_fast.ops import backend
+from minbert_fast.storing import as_json
 
 FORMAT_VERSION = 1
 _PACKAGES = (
@@ -56,7 +56,7 @@ class Results:
         }
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "bench.json").write_text(json.dumps(content, indent=1))
+            (self.folder / "bench.json").write_text(as_json(content, indent=1))
         except OSError as error:
             raise InputError(f"cannot write to {self.folder}: {error.strerror}") from None
 

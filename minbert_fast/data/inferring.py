@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NoReturn
 
-from minbert_fast.data.labels import MAX_CLASSES, NO_AND_YES, Labels
+from minbert_fast.data.labels import MAX_CLASSES, NO_AND_YES, THOUSANDS_COMMA, Labels
 from minbert_fast.data.spellings import (
     class_key,
     holds_several,
@@ -78,11 +78,22 @@ def _score(column: _Column) -> Labels:
     if any(map(is_percentage, values)):
         for label in (each for each in values if values[each] and not is_percentage(each)):
             column.refuse(label, "which could be a percentage or a fraction; give every label a %")
+    _refuse_thousands_commas(column)
     _refuse_thousands_points(column, values)
     low, high = min(values.values()), max(values.values())
     if low == high:
         raise InputError(f"{column.file}: {column.name} is always {quoted(column.spellings[0])}")
     return Labels(column.name, low=low, high=high, is_bounded=False)
+
+
+def _refuse_thousands_commas(column: _Column) -> None:
+    """Unless another label, such as 3,5, shows that the comma marks decimals."""
+    with_commas = [label for label in column.spellings if label.count(",") == 1]
+    unclear = list(filter(THOUSANDS_COMMA.fullmatch, with_commas))
+    if unclear and all("." in label for label in {*with_commas} - {*unclear}):
+        column.refuse(
+            unclear[0], "whose comma could mark decimals or thousands; write it without one"
+        )
 
 
 def _refuse_thousands_points(column: _Column, values: dict[str, float]) -> None:

@@ -13,7 +13,7 @@ from minbert_fast.data.spellings import class_key, number, quoted, score
 MAX_CLASSES = 10_000
 # Every score is learnt on STS's scale, so that one learning rate suits prices and fractions alike.
 _TOP_SCORE = 5
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+THOUSANDS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 NO_AND_YES = (
     *(("false", "true"), ("no", "yes")),
     *((f"not {word}", word) for word in ("duplicate", "equivalent", "paraphrase")),
@@ -107,8 +107,9 @@ class Labels:
         return f"{fault}; expected {self}"
 
     def _may_group_thousands(self, text: str) -> bool:
-        is_small = self.is_bounded and max(-self.low, self.high) < 1000
-        return not (self.names or is_small) and bool(_THOUSANDS.fullmatch(text))
+        # A score may pass the training data's extremes, but hardly tenfold.
+        is_small = max(-self.low, self.high) < (1000 if self.is_bounded else 100)
+        return not (self.names or is_small) and bool(THOUSANDS_COMMA.fullmatch(text))
 
     def __str__(self) -> str:
         if not self.names:

@@ -1,6 +1,7 @@
 """Keeps long texts out of memory. A model reads only their start."""
 
 import tempfile
+from contextlib import suppress
 
 from minbert_fast.errors import InputError
 
@@ -16,7 +17,8 @@ class Shelf:
         self._size = 0
 
     def __del__(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # On a full disk, which `put` has reported.
+            self._file.close()
 
     def put(self, content: bytes) -> int:
         """Returns where it starts."""

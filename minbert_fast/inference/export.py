@@ -12,6 +12,7 @@ from torch import Tensor
 
 from minbert_fast.errors import InputError
 from minbert_fast.inference.output import staged
+from minbert_fast.storing import share_weights
 from minbert_fast.tasks import heads
 from minbert_fast.tasks.losses import Loss
 from minbert_fast.tasks.model import is_built_in
@@ -54,6 +55,7 @@ def export_task(saved: Saved, task: str, folder: Path) -> str:
     with staged(folder.resolve()) as partial:
         program = write(saved, task, partial, json.dumps(str(folder), ensure_ascii=False))
         _write_tokenizer(saved, partial)
+        share_weights(partial)
     return program
 
 

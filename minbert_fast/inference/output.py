@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
+from safetensors import SafetensorError
 
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, first_line
 
 # As the course's own code spells them.
 _SUBMISSION_COLUMNS = {
@@ -63,8 +64,9 @@ def staged(final: Path) -> Iterator[Path]:
             (scratch / "output").replace(final)
         finally:
             shutil.rmtree(scratch)
-    except OSError as error:
-        raise InputError(f"cannot write {final}: {error.strerror}") from None
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"cannot write {final}: {cause}") from None
 
 
 def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:

@@ -121,4 +121,6 @@ class Runner:
                 compute([each.take(rows) for each in inputs]).float()
                 for rows in by_token_budget(np.arange(len(lengths)), lengths, budget)
             ]
-        return torch.cat(parts).cpu()
+        if not (outputs := torch.cat(parts).cpu()).isfinite().all():
+            raise InputError("the model's outputs are not finite; train it again at a lower rate")
+        return outputs

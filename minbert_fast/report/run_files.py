@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minbert_fast.errors import InputError
+from minbert_fast.storing import as_json
 from minbert_fast.tasks.metrics import Outcome
 from minbert_fast.tasks.task import Task
 
@@ -39,9 +40,9 @@ def write_run(
                     "texts": list(map(str, texts)),
                     **dict(zip(_OUTCOME_KEYS, values, strict=True)),
                 }
-                file.write(json.dumps(row) + "\n")
-    (folder / _HISTORY).write_text(json.dumps(history) + "\n")
-    (folder / _METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
+                file.write(as_json(row) + "\n")
+    (folder / _HISTORY).write_text(as_json(history) + "\n")
+    (folder / _METRICS).write_text(as_json(metrics, indent=2) + "\n")
 
 
 def read_metrics(run: Path) -> dict[str, Any]:

@@ -102,11 +102,11 @@ def _in_tokens(
     # These take seconds to import.
     from minbert_fast.data.tokenising import tokenise, unknown_token_notes
     from minbert_fast.encoder.family import longest_sequence
-    from minbert_fast.tasks.saving import load_config, load_tokenizer, loading
+    from minbert_fast.tasks.saving import case_notes, load_config, load_tokenizer, loading
 
     with loading(model):
         tokenizer = load_tokenizer(model, config := load_config(model))
     tokens = tokenise(tokenizer, columns, limit := longest_sequence(config))
     notes = Tally.of(lines[tokens.cut]).notes("would cut", f"to {limit} tokens")
     found = {"tokens": _spread(tokens.lengths), "truncated": int(tokens.cut.sum())}
-    return found, notes + unknown_token_notes(tokenizer, [tokens])
+    return found, notes + case_notes(model, tokenizer) + unknown_token_notes(tokenizer, [tokens])

@@ -28,6 +28,10 @@ class Outcome:
 Outcomes = Mapping[str, Outcome]
 
 
+def are_finite(outcomes: Outcomes) -> bool:
+    return all(np.isfinite([each.predictions, each.losses]).all() for each in outcomes.values())
+
+
 def accuracy(labels: np.ndarray, predictions: np.ndarray) -> float:
     return float(np.mean(labels == predictions))
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from minbert_fast.encoder import family
 from minbert_fast.encoder.model import load_whole
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.storing import share_weights
 from minbert_fast.tasks.heads import HEADS
 from minbert_fast.tasks.losses import LOSSES
 from minbert_fast.tasks.model import HeadSpec, MultitaskModel
@@ -22,6 +23,7 @@ from minbert_fast.tasks.task import BUILT_IN, Task
 
 FORMAT_VERSION = 2
 _DESCRIPTION, _HEADS = "minbert.json", "heads.safetensors"
+_CASED_SHARE = 0.02
 _PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": "sdpa"}
 
 
@@ -35,6 +37,7 @@ def save_model(folder: Path, model: MultitaskModel, tokenizer: Any, max_length: 
     model.bert.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     save_file(model.heads.state_dict(), folder / _HEADS)
+    share_weights(folder)
     tasks = {task: asdict(spec) for task, spec in model.specs.items()}
     description = {"version": FORMAT_VERSION, "max_length": max_length, "tasks": tasks}
     (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
@@ -111,12 +114,28 @@ def load_tokenizer(name: str | Path, config: Any) -> Any:
     return tokenizer
 
 
+def case_notes(name: str, tokenizer: Any) -> list[str]:
+    """transformers lower-cases by default, even where the vocabulary shows that it should not."""
+    if not getattr(tokenizer, "do_lower_case", False):
+        return []
+    words = tokenizer.get_vocab().keys() - tokenizer.all_special_tokens
+    share = sum(word.isascii() and word.istitle() for word in words) / len(words)
+    if share < _CASED_SHARE:
+        return []
+    return [
+        f"{name}'s tokenizer lower-cases all text, though {share:.0%} of its words have a capital; "
+        'to keep the case, put "do_lower_case": false in its tokenizer_config.json'
+    ]
+
+
 @contextmanager
 def loading(name: str | Path) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
+    except ImportError as error:
+        raise InputError(f"model {name} needs a package: {first_line(error)}") from None
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         where = "" if Path(name).is_dir() else " is not a folder here, and from the Hub it"
         raise InputError(f"model {name}{where} does not load: {first_line(error)}") from None

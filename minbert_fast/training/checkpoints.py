@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.storing import share_weights
 from minbert_fast.training.default_recipe import RECIPES
 from minbert_fast.training.engine import Engine
 from minbert_fast.training.identity import Identity
@@ -60,10 +61,16 @@ class Checkpoint:
 
     def load_weights(self, model: nn.Module) -> None:
         """Before an engine is built on the model."""
-        if self.state["version"] == 1:  # Only those that an earlier stage trained.
-            model.load_state_dict(self._tensors("frozen"), strict=False)
-        else:
-            model.load_state_dict(self._tensors("weights"))
+        is_partial = self.state["version"] == 1  # It has only what an earlier stage trained.
+        saved = self._tensors("frozen" if is_partial else "weights")
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        for name in saved if is_partial else saved | shapes:
+            if name not in saved or saved[name].shape != shapes.get(name):
+                raise InputError(
+                    f"cannot resume {self.folder}: the model's layers or sizes have changed since "
+                    f"it was saved, such as {name}; put the first model back"
+                )
+        model.load_state_dict(saved, strict=not is_partial)
 
     def load_optimizer(self, engine: Engine) -> None:
         if self.state["version"] == 1:
@@ -169,6 +176,7 @@ class Checkpoints:
         self._write(write)
 
     def _complete(self, state: dict[str, Any], step: int) -> None:
+        share_weights(self._partial)
         (self._partial / _STATE).write_text(json.dumps(state))
         checksums = {path.name: _checksum(path) for path in self._partial.iterdir()}
         (self._partial / _CHECKSUMS).write_text(json.dumps(checksums))

@@ -57,6 +57,8 @@ def prepare(config: Config, output: Path | None, resume: bool, ranks: Ranks) -> 
     corpus.notes += notes
     if resumed and ranks.largest(int(not resumed.folder.is_dir())):
         raise InputError(f"not every node sees {resumed.folder}; resuming needs a shared folder")
+    if resumed:
+        resumed.load_weights(model)
     return Job(
         config,
         engine_config,

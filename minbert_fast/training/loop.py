@@ -65,8 +65,6 @@ class Trainer:
 
     def _train(self) -> metrics.Outcomes:
         job = self.job
-        if job.resumed:
-            job.resumed.load_weights(job.model)
         with self.display.bar("train", self.total_steps, self.resumed_from) as bar:
             for plan in job.plans:
                 if plan.steps.stop < self.resumed_from:
@@ -183,7 +181,12 @@ class Trainer:
             self._note(f"The model and its scores are of step {progress.best_step}, best on dev")
             engine.set_weights(self.best.weights)
         outcomes = self._predict(engine)
-        if not self._has_point:
+        if not metrics.are_finite(outcomes):
+            raise InputError(
+                "training diverged: the model's outputs or losses on dev are not finite, so no "
+                "model was written; try a lower minbert.lr"
+            )
+        if not self._has_point and progress.model_step == progress.step:
             # The curve's last point covers the same examples as the others.
             sampled = self.job.evaluator.rows(self.settings.curve_examples)
             self._add_point(engine, {task: outcomes[task].take(sampled[task]) for task in sampled})
@@ -197,7 +200,9 @@ class Trainer:
         if self._has_point:
             return
         step, limit = self.progress.step, self.settings.curve_examples
-        scores = self._add_point(engine, self._predict(engine, limit))
+        if not metrics.are_finite(outcomes := self._predict(engine, limit)):
+            return self._note(f"Step {step} has no dev scores: the model's outputs are not finite")
+        scores = self._add_point(engine, outcomes)
         self.best.consider(engine)
         self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
 

@@ -12,6 +12,7 @@ from minbert_fast.encoder.packed import unsupported_reason
 from minbert_fast.errors import InputError
 from minbert_fast.tasks.model import MultitaskModel, WordPredictor
 from minbert_fast.tasks.saving import (
+    case_notes,
     load_config,
     load_encoder,
     load_tokenizer,
@@ -34,6 +35,7 @@ def load_pretrained(
         config = _checked_config(name, settings)
         bert, info = load_encoder(name, config=config, output_loading_info=True)
         tokenizer = load_tokenizer(name, config)
+    notes += case_notes(name, tokenizer)
 
     specs = {
         task: chosen.head_spec(tasks[task], config.hidden_size)
@@ -47,6 +49,9 @@ def load_pretrained(
     )
     if any(stage.objective == "mlm" for stage in settings.stages):
         model.mlm = _word_predictor(name, notes)
+    for param in model.parameters():
+        # Weights converted from TensorFlow keep transposed strides, which ZeRO cannot flatten.
+        param.data = param.data.contiguous()
     if settings.activation_checkpointing:
         # transformers renamed it within version 5.
         enable = getattr(
@@ -61,6 +66,11 @@ def _checked_config(name: str, settings: Settings) -> Any:
     config = load_config(name)
     if reason := unsupported_reason(config):
         raise InputError(f"cannot train {name}: {reason}")
+    # transformers 5 drops the weights of other kinds, and goes on as if they were absolute.
+    if (positions := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
+        raise InputError(
+            f"cannot train {name}: its position_embedding_type is {positions}, not absolute"
+        )
     if settings.dropout is not None:
         config.hidden_dropout_prob = config.attention_probs_dropout_prob = settings.dropout
         config.classifier_dropout = None

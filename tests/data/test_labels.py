@@ -48,6 +48,7 @@ def test_a_score_of_any_range_is_learnt_from_0_to_5():
     ("spellings", "kind", "cause"),
     [
         (["1", "2", "oops"], None, 'line 4: y is "oops", and not a number'),
+        (["1,250", "3"], None, "whose comma could mark decimals or thousands"),
         (["high", "low"], "score", "not a number"),
         (range(21), None, "could be classes or a score; say which with --kind"),
         (["Good", "good"], None, 'y is always "Good"'),
@@ -59,10 +60,10 @@ def test_unclear_labels_name_the_cause(spellings, kind, cause):
         infer(spellings, kind)
 
 
-def test_a_comma_before_three_digits_needs_a_small_range():
-    assert Labels("y").parse("1,250") == 1.25
-    unbounded = infer(["1,250", "3"])
-    assert unbounded.parse("1,250") is None and "thousands" in unbounded.why_not("1,250")
+def test_a_comma_before_three_digits_marks_decimals_only_among_small_scores():
+    assert Labels("y").parse("1,250") == infer(["0", "1,250", "3,25", "5"]).parse("1,250") == 1.25
+    prices = infer(["3", "900.5"])
+    assert prices.parse("1,250") is None and "thousands" in prices.why_not("1,250")
 
 
 @given(

@@ -1,17 +1,21 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from minbert_fast.cli import app
 from tests.inference.saved import FILES, dev_examples
 from tests.models import REAL_DATA, SAMPLE, needs_real_data
 
+PROGRAM = [sys.executable, "-m", "minbert_fast"]
 TEXTS = ["good, really", "a man; a dog", "the film"]
 
 
@@ -179,6 +183,61 @@ assert "deepspeed" not in sys.modules
 def test_export_prints_only_its_program(model, tmp_path):
     # In a new process, as DeepSpeed logs only when it is first imported.
     flags = [model, "--task=sst", f"--output={tmp_path / 'stock'}"]
-    program = subprocess.check_output([sys.executable, "-m", "minbert_fast", "export", *flags])
+    program = subprocess.check_output([*PROGRAM, "export", *flags])
     exec(program, names := {})
     assert names["prediction"] in range(5)
+
+
+def test_an_empty_id_stays_empty(command):
+    rows = table(command("predict", "id,text\n1,good\n,bad\n3,fair\n", "--task=sst"))
+    assert [row["id"] for row in rows] == ["1", "", "3"]
+
+
+def test_predict_gives_a_row_for_each_after_a_late_quote(command, monkeypatch):
+    monkeypatch.setattr("minbert_fast.inference.runner._CHUNK", 512)
+    lines = ['"good, cheap",1\n'] * 5000
+    lines[3000] = '"a ""fine"" film",1\n'
+    rows = table(command("predict", "text,label\n" + "".join(lines), "--task=sst"))
+    assert len(rows) == 5000 and all(row["prediction"] for row in rows)
+
+
+def test_half_a_character_gets_a_prediction(command):
+    rows = table(command("predict", '{"text": "good"}\n{"text": "cut \\ud83d"}\n', "--task=sst"))
+    assert [bool(row["prediction"]) for row in rows] == [True, True]
+
+
+def test_a_model_whose_outputs_are_nan_gets_one_line(command, monkeypatch):
+    monkeypatch.setattr(
+        "minbert_fast.tasks.model.MultitaskModel.outputs", lambda *_: torch.full((1, 5), torch.nan)
+    )
+    result = command("evaluate", "text,label\na,1\n", "--task=sst")
+    assert (result.exit_code, result.stdout) == (1, "") and "not finite" in result.stderr
+
+
+def test_a_full_disk_gets_one_line(model):
+    arguments = ["predict", model, SAMPLE / FILES["sst"], "--task=sst"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*PROGRAM, *arguments], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert done.returncode == 1
+    assert done.stderr == "error: cannot write the output: No space left on device\n"
+
+
+def test_no_room_for_a_temporary_file_gets_one_line(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.SpooledTemporaryFile", lambda _: open("/dev/full", "r+b"))  # noqa: SIM115
+    (path := tmp_path / "long.csv").write_text(f"text,label\n{'word ' * 1000},1\n")
+    result = CliRunner().invoke(app, ["inspect", str(path)], catch_exceptions=False)
+    assert "temporary file: No space left on device; set TMPDIR" in result.stderr
+
+
+def test_a_terminated_embed_leaves_nothing(model, tmp_path):
+    (source := tmp_path / "texts.csv").write_text("text\n" + "a man is slicing\n" * 2_000_000)
+    (scratch := tmp_path / "scratch").mkdir()
+    arguments = [*PROGRAM, "embed", model, source, "--output", scratch / "v.npy"]
+    with subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+        while process.poll() is None and not any(scratch.glob(".*/output")):
+            time.sleep(0.05)
+        process.terminate()
+    assert process.returncode == 143 and not [x for x in scratch.rglob("*") if x.is_file()]
+    assert not any(scratch.glob(".*"))

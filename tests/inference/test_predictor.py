@@ -135,3 +135,15 @@ def test_a_damaged_folder_names_the_cause(model, tmp_path, name, content, cause)
 def test_the_runs_folder_points_to_its_model(model):
     with pytest.raises(InputError, match=f"try {model}"):
         Predictor(model.parent)
+
+
+def test_a_data_frame_gives_a_prediction_for_each_row(predictor):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"text": ["good", "bad", "a man"], "other": ["a", "a dog", "film"]})
+    for task, table, rows in (
+        ("sst", frame[["text"]], list(frame.text)),
+        ("sts", frame, list(zip(frame.text, frame.other, strict=True))),
+    ):
+        assert predictor.predict(table, task).tolist() == predictor.predict(rows, task).tolist()
+    with pytest.raises(InputError, match="got a dict; give a list"):
+        predictor.predict(frame.to_dict(), "sst")

@@ -1,6 +1,7 @@
 """The train command, as users meet it."""
 
 import json
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -11,8 +12,10 @@ import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from minbert_fast import Predictor
 from minbert_fast.errors import InputError
 from minbert_fast.report.run_files import read_history, read_predictions
+from minbert_fast.storing import as_json
 from minbert_fast.training.corpus import SAMPLE
 from tests.training.jobs import EXACT, assert_refused, launch
 from tests.training.plain import Plain, assert_trains_as_plain_pytorch
@@ -139,8 +142,8 @@ def test_a_missing_apex_gets_one_line(command, monkeypatch):
 
 def test_bad_data_gets_one_line(command, tmp_path):
     data = shutil.copytree(SAMPLE, tmp_path / "data")
-    (data / "sts-dev.csv").write_text("sentence1\tsentence2\tsimilarity\na\tb\tn/a\n")
-    cause = 'sts-dev.csv, line 2: similarity is "n/a"; expected a number from 0 to 5.'
+    (data / "sts-dev.csv").write_text("sentence1\tsentence2\tsimilarity\na\tb\tmany\n")
+    cause = 'sts-dev.csv, line 2: similarity is "many"; expected a number from 0 to 5.'
     assert_refused(command(f"--data={data}"), cause)
     (data / "quora-train.csv").unlink()
     assert_refused(command(f"--data={data}"), "quora-train.csv: no such file")
@@ -172,3 +175,26 @@ def test_two_ranks_refuse_with_one_line_between_them(run):
     done = launch(2, "train.py", *run.flags)
     assert done.returncode and "Traceback" not in done.stderr + done.stdout
     assert done.stderr.count("error: train_batch_size 20") == 1
+
+
+def test_a_model_that_predicts_nan_is_not_written(run, command):
+    result = command("--max-steps=3", "--set=minbert.lr=1e30")
+    assert (result.exit_code, result.stdout) == (1, "") and "training diverged" in result.stderr
+    assert not (run.output / "model").exists() and not (run.output / "metrics.json").exists()
+
+
+def test_json_has_null_for_what_is_not_finite():
+    content = {"loss": [1.5, float("nan"), -float("inf")], "text": "NaN"}
+    assert as_json(content) == '{"loss": [1.5, null, null], "text": "NaN"}'
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007, 0o077])
+def test_files_follow_the_umask(run, umask):
+    before = os.umask(umask)
+    try:
+        run = run.but({"minbert.checkpoint_every": 3, "minbert.tasks.sst.pooling": "mean"}).train()
+        Predictor(run.output / "model").export(run.output / "stock", "sst")
+    finally:
+        os.umask(before)
+    for path in run.output.rglob("*"):
+        assert path.stat().st_mode & 0o777 == (0o777 if path.is_dir() else 0o666) & ~umask, path

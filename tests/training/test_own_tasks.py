@@ -155,3 +155,17 @@ def test_unusual_columns_get_one_line(command, reviews):
     assert_refused(
         command(f"--train={reviews}"), '["Body", "Stars", "Mood", "Topic"]; choose with --text'
     )
+
+
+def test_reading_flags_reach_every_command_and_the_classes_are_counted(run, command, tmp_path):
+    lines = (f"{['café', 'thé', '?'][n % 3]}\t{text}\n" for n, (text, _) in enumerate(REVIEWS[:30]))
+    (path := tmp_path / "reviews.tsv").write_text("".join(lines), "utf-16")
+    flags = "--no-header", "--encoding=utf-16", "--ignore-label=?", "--text=2"
+    printed = command(f"--train={path}", f"--dev={path}", "--label=1", *flags).stderr
+    assert printed.index("train examples: café: 10, thé: 10\n") < printed.index("steps of 8")
+    model = run.output / "model"
+    assert json.loads(cli("evaluate", model, path, *flags))["skipped"] == 10
+    assert cli("predict", model, path, *flags).count("\n") == 31
+    assert (
+        json.loads(cli("embed", model, path, *flags, "--output", tmp_path / "v.npy"))["rows"] == 30
+    )
