@@ -8,6 +8,8 @@ import transformers
 from minbert_fast.encoder import padded
 from minbert_fast.errors import InputError
 
+_ABSENT = object()
+
 
 class BertModel(transformers.BertModel):
     """transformers' BERT, with the same weights and results, that spends nothing on padding.
@@ -22,15 +24,23 @@ class BertModel(transformers.BertModel):
     graph_replay = False
     """Runs the embeddings and the layers as CUDA graphs."""
 
-    forward = padded.replacing(transformers.BertModel.forward)
+    forward = padded.replacing(transformers.BertModel)
 
     @classmethod
-    def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers, but a checkpoint that lacks an encoder tensor is an error."""
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any = _ABSENT, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As in transformers, but a checkpoint that lacks an encoder tensor is an error.
+
+        The first argument may also be given as `name`.
+        """
+        name = pretrained_model_name_or_path
+        if name is _ABSENT and (name := kwargs.pop("name", _ABSENT)) is _ABSENT:
+            raise TypeError("from_pretrained needs pretrained_model_name_or_path")
         return load_whole(super().from_pretrained, name, *args, **kwargs)
 
 
-def load_whole(from_pretrained: Callable[..., Any], name: Any, *args: Any, **kwargs: Any) -> Any:
+def load_whole(from_pretrained: Callable[..., Any], name: Any, /, *args: Any, **kwargs: Any) -> Any:
     wants_info = kwargs.pop("output_loading_info", False)
     model, info = from_pretrained(name, *args, output_loading_info=True, **kwargs)
     # Checkpoints of token-level tasks have no pooler, and a subclass may add a head; transformers

@@ -44,6 +44,6 @@ class Onlookers:
 
 def _grid(counts: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     starts, counts = (counts.cumsum(0) - counts)[chosen], counts[chosen]
-    columns = torch.arange(max(1, int(counts.max())))
+    columns = torch.arange(max(1, int(counts.max())), device=counts.device)
     is_used = columns < counts[:, None]
     return (starts[:, None] + columns) * is_used, is_used

@@ -89,7 +89,7 @@ def _block(layer: Any, x: Tensor, tokens: PackedTokens, rows: Tensor | None) -> 
 
 def _attend(attention: Any, x: Tensor, tokens: PackedTokens) -> Tensor:
     qkv = _project([attention.query, attention.key, attention.value], x)
-    qkv = qkv.unflatten(1, (3, attention.num_attention_heads, -1))
+    qkv = qkv.unflatten(1, (3, -1, attention.attention_head_size))  # Heads may have been pruned.
     rate = attention.dropout.p if attention.training else 0.0
     if tokens.onlookers is None:
         return ops.attention(qkv, tokens.packing, dropout=rate)

@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from minbert_fast import ops
-from minbert_fast.encoder import fallback, family, graphs, packed
+from minbert_fast.encoder import fallback, family, graphs, packed, structure
 from minbert_fast.encoder.onlookers import Onlookers
 from minbert_fast.errors import warn_fallback
 
 # A keyword by which a stock head says what it reads: a mask of positions, or the module that takes
 # the first token and nothing else.
 READS = "_minbert_reads"
-# The rest of these leave an encoder's result as it is.
-_KNOWN = {"output_attentions", "output_hidden_states", "return_dict"}
-_KNOWN |= {"use_cache", "num_items_in_batch"}
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,10 @@ class _Batch:
     first_tokens: Tensor | None  # Set where nothing else is read.
 
 
-def replacing(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
+def replacing(stock_class: Any) -> Callable[..., Any]:
     """The `forward` of an encoder. It keeps the signature, which Trainer and others inspect."""
 
-    @wraps(stock_forward, assigned=("__name__", "__doc__"))
+    @wraps(stock_class.forward, assigned=("__name__", "__doc__"))
     def forward(
         self: Any,
         input_ids: Tensor | None = None,
@@ -44,119 +42,108 @@ def replacing(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
         **kwargs: Any,
     ) -> Any:
         inputs = input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        given, reads = (
-            input_ids if inputs_embeds is None else inputs_embeds,
-            kwargs.pop(READS, None),
-        )
+        given = input_ids if inputs_embeds is None else inputs_embeds
+        reads = kwargs.pop(READS, None)
         if given is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
         if given.dim() != (2 if inputs_embeds is None else 3):
             raise ValueError(f"expected a batch of sequences; got shape {list(given.shape)}")
         # A wrapper, such as mixed precision's, can hold on to this method after `restore`.
-        is_stock = type(self).forward is stock_forward or fallback.is_traced_whole()
-        batch = None if is_stock else _pack(self, given, *inputs[1:4], reads, args, kwargs)
+        is_stock = type(self).forward is stock_class.forward or fallback.is_traced_whole()
+        batch = None if is_stock else _pack(self, stock_class, inputs, reads, args, kwargs)
         if batch is None:
-            return stock_forward(self, *inputs, *args, **kwargs)
-        keep_states = _option(self, kwargs, "output_hidden_states")
+            if args:
+                return stock_class.forward(self, *inputs, *args, **kwargs)
+            named = {name: x for name, x in zip(_INPUTS, inputs, strict=True) if x is not None}
+            return stock_class.forward(self, **named, **kwargs)
+        keep_states = fallback.option(self, kwargs, "output_hidden_states")
         output = _run(self, batch, given.shape[:2], inputs_embeds, keep_states)
-        return output if _option(self, kwargs, "return_dict") else output.to_tuple()
+        return output if fallback.option(self, kwargs, "return_dict") else output.to_tuple()
 
     return forward
-
-
-def _option(bert: Any, kwargs: dict[str, Any], name: str) -> Any:
-    value = kwargs.get(name)
-    return getattr(bert.config, name) if value is None else value
 
 
 @torch.compiler.disable
 def _pack(
     bert: Any,
-    given: Tensor,
-    mask: Tensor | None,
-    types: Tensor | None,
-    positions: Tensor | None,
+    stock_class: type,
+    inputs: tuple[Any, ...],
     reads: Tensor | nn.Module | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> _Batch | None:
     """None, after a warning, where transformers must compute it."""
-    shape, device = given.shape[:2], given.device
-    # The one wait for the device: the packed length decides every later shape.
-    real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
-    reason = fallback.model_reason(bert) or _argument_reason(bert, args, kwargs)
-    if reason := reason or _batch_reason(bert, real, shape, positions if mask is None else None):
+    ids, mask, types, positions, embeds = inputs
+    given = ids if embeds is None else embeds
+    shape, reason = given.shape[:2], fallback.call_reason(bert, inputs, args, kwargs)
+    if not structure.is_shipped(stock_class):
+        reason = f"{stock_class.__name__}'s code is patched"
+    elif (given if mask is None else mask).is_meta:
+        reason = "its inputs are on the meta device"
+    if not reason:
+        # The one wait for the device: the packed length decides every later shape.
+        real = (
+            torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
+        )
+        reason = fallback.batch_reason(bert, real, shape, positions if mask is None else None)
+    if reason:
         fallback.warn_of_stock(reason)
         return None
 
-    read = torch.full(shape, bool(getattr(bert, "exact_padding", False)))
+    keeps_states = fallback.option(bert, kwargs, "output_hidden_states")
+    only_first = not keeps_states and _reads_only_first_tokens(bert, reads)
+    read = torch.full_like(real, bool(getattr(bert, "exact_padding", False)) and not only_first)
     read[:, 0] = True  # Poolers and sentence heads take it, even where it is padding.
     if isinstance(reads, Tensor):
         read |= reads.cpu().reshape(shape)
     read &= ~real
     order = torch.cat([each.flatten().nonzero().squeeze(1) for each in (real, read)])
-    places = order.to(device, non_blocking=True)
+    places = order.to(device := given.device, non_blocking=True)
 
     def pack(values: Tensor) -> Tensor:
         return values.expand(shape).flatten()[places]
 
-    if positions is None:
-        positions = _default_positions(bert, given)
+    positions = pack(_default_positions(bert, given) if positions is None else positions)
     tokens = packed.PackedTokens(
-        ids=pack(given) if given.dim() == 2 else places,
-        types=torch.zeros_like(places) if types is None else pack(types),
-        positions=pack(positions),
+        ids=pack(given) if embeds is None else places,
+        types=_default_types(bert, positions) if types is None else pack(types),
+        positions=positions,
         packing=ops.Packing(real.sum(1).tolist(), device),
         onlookers=Onlookers.after(real.sum(1), read.sum(1), device) if read.any() else None,
     )
-    if not _reads_only_first_tokens(bert, reads) or _option(bert, kwargs, "output_hidden_states"):
+    if not only_first:
         return _Batch(tokens, places, None)
     firsts = (order % shape[1] == 0).nonzero().squeeze(1)
     return _Batch(tokens, places, firsts[order[firsts].argsort()].to(device, non_blocking=True))
 
 
-def _argument_reason(bert: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if _option(bert, kwargs, "output_attentions"):
-        return "output_attentions is set"
-    if not isinstance(_option(bert, kwargs, "output_hidden_states"), bool | None):
-        return "output_hidden_states names layers"
-    for name, value in kwargs.items():
-        if value is not None and name not in _KNOWN:
-            return f"{name} is given"
-    if any(value is not None for value in args):
-        return "a decoder's arguments are given"
-    return None
-
-
-def _batch_reason(
-    bert: Any, real: Tensor, shape: torch.Size, unmasked_positions: Tensor | None
-) -> str | None:
-    if real.shape != shape:
-        return "the attention mask is not [batch, length]"
-    if not shape.numel():
-        return "the batch is empty"
-    if unmasked_positions is not None and (unmasked_positions.diff() != 1).any():
-        return "position_ids jump and there is no mask, which can mark sequences packed in a row"
-    if bert.config._attn_implementation != "sdpa" and not real.any(1).all():
-        return "a row is all padding, which each kind of attention treats in its own way"
-    return None
-
-
 def _default_positions(bert: Any, given: Tensor) -> Tensor:
+    embeddings, length = bert.embeddings, given.shape[1]
     # Only RoBERTa's have one. The config cannot tell: another model, such as DPR, lends its own.
-    origin = getattr(bert.embeddings, "padding_idx", None)
+    origin = getattr(embeddings, "padding_idx", None)
+    if origin is None and length <= embeddings.position_ids.shape[1]:
+        return embeddings.position_ids[:, :length]
     if origin is not None and given.dim() == 2:
-        return bert.embeddings.create_position_ids_from_input_ids(given, origin)
-    return torch.arange(given.shape[1], device=given.device) + (0 if origin is None else origin + 1)
+        return embeddings.create_position_ids_from_input_ids(given, origin)
+    return torch.arange(length, device=given.device) + (0 if origin is None else origin + 1)
+
+
+def _default_types(bert: Any, positions: Tensor) -> Tensor:
+    by_position = getattr(bert.embeddings, "token_type_ids", None)
+    if by_position is None:
+        return torch.zeros_like(positions)
+    # A position that is out of range is left to the embedding, which names it.
+    return by_position[0, positions.clamp(0, by_position.shape[1] - 1)]
 
 
 def _reads_only_first_tokens(bert: Any, reader: Tensor | nn.Module | None) -> bool:
-    return isinstance(reader, nn.Module) and not (
-        fallback.is_hooked(bert)
-        or any(
-            fallback.is_hooked(each) or type(each).__module__ not in family.SOURCE_MODULES
-            for each in filter(None, (reader, bert.pooler))
-        )
+    if not isinstance(reader, nn.Module) or structure.is_hooked(bert):
+        return False
+    return all(
+        type(each).__module__ in family.SOURCE_MODULES
+        and structure.is_shipped(type(each))
+        and not structure.is_hooked(each)
+        for each in filter(None, (reader, bert.pooler))
     )
 
 

@@ -6,13 +6,14 @@ wrapper such as PEFT's calls `forward` itself.
 """
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from typing import Any, TypeVar
 
 from torch import nn
 
-from minbert_fast.encoder import family, padded
+from minbert_fast.encoder import family, padded, readers, structure
 from minbert_fast.encoder.model import BertModel
 from minbert_fast.errors import InputError, warn_fallback
 
@@ -21,7 +22,8 @@ Model = TypeVar("Model")
 _ENCODER = "Model"
 _SENTENCE_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM", "ForPreTraining")
-_KINDS = (_ENCODER, *_SENTENCE_HEADS, *_TOKEN_HEADS, "ForQuestionAnswering")
+_HEADS = _SENTENCE_HEADS + _TOKEN_HEADS
+_KINDS = (_ENCODER, *_HEADS, "ForQuestionAnswering")
 _KIND_OF = {prefix + kind: kind for prefix in family.FAMILIES.values() for kind in _KINDS}
 _UNLABELLED = -100
 
@@ -29,30 +31,29 @@ _UNLABELLED = -100
 def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
     """Speeds up every BERT, RoBERTa and XLM-R in `model`, in place, and returns `model`.
 
-    Hidden states at padded positions are zero, unless transformers' own code reads them.
-    `exact_padding=True` computes them all, for code of yours that does.
+    Hidden states at padded positions are computed wherever a module in `model` may read them, and
+    are otherwise zero. `exact_padding=True` always computes them, and `False` never asks who reads.
     """
-    found = list(_encoders(model))
+    root = _root(model)
+    found = list(_encoders(root, [] if root is model else [model]))
     if not found:
         raise InputError(f"cannot accelerate {_describe(model)}: it holds no {family.NAMES}")
     for encoder, _ in found:
         if _overrides_forward(encoder) and not _is_packed(encoder):
             raise InputError(f"cannot accelerate {type(encoder).__name__}: it has its own forward")
-    for encoder, holder in found:
+    for encoder, holders in found:
         if not _is_packed(encoder):
             if "forward" in vars(encoder):
                 warn_fallback(f"accelerate has no effect: {_describe(encoder)}.forward is wrapped")
             _switch(encoder)
-        kind = _kind(holder)
-        is_stock = bool(kind) and not _overrides_forward(holder)
-        if is_stock and kind in _SENTENCE_HEADS + _TOKEN_HEADS:
-            # A wrapper from before now would go on calling the stock method.
-            is_stock = _is_switched(holder) or "forward" not in vars(holder)
-            _switch(holder)
+        reader = _possible_reader(holders)
+        if holders and _kind(holders[-1]) in _HEADS and not _overrides_forward(holders[-1]):
+            _switch(holders[-1])
         if exact_padding is not None:
             encoder.exact_padding = exact_padding
-        elif _may_read_padding(holder, is_stock):
+        elif reader is not None and not getattr(encoder, "exact_padding", False):
             encoder.exact_padding = True
+            _say_who_reads(reader)
     return model
 
 
@@ -72,10 +73,13 @@ def _root(model: Any) -> nn.Module:
     return root
 
 
-def _encoders(model: Any) -> Iterator[tuple[Any, Any]]:
-    """Each with the module that holds it."""
-    for holder in nn.ModuleList([_root(model)]).modules():
-        yield from ((child, holder) for child in holder.children() if _kind(child) == _ENCODER)
+def _encoders(module: nn.Module, holders: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each with all that holds it, from the outermost."""
+    if _kind(module) == _ENCODER:
+        yield module, holders
+    for child in module.children():
+        if not any(child is holder for holder in holders):
+            yield from _encoders(child, [*holders, module])
 
 
 def _describe(model: Any) -> str:
@@ -110,12 +114,28 @@ def _overrides_forward(module: nn.Module) -> bool:
     return not _is_switched(module) and kind.forward is not _stock_class(kind).forward
 
 
-def _may_read_padding(holder: nn.Module, is_stock: bool) -> bool:
-    """Whether it might, without telling the encoder. Users answer for classes of their own."""
-    kind = _kind(holder)
-    if kind is None:
-        return type(holder).__module__.startswith("transformers.")
-    return kind not in _SENTENCE_HEADS and not (is_stock and kind in _TOKEN_HEADS)
+def _possible_reader(holders: list[Any]) -> Any:
+    """The first that is not known to ignore padded positions, or to tell the encoder of them."""
+    masking = {id(step) for holder in holders for step in readers.masking_steps(holder)}
+    for holder in holders:
+        if not (id(holder) in masking or readers.only_hands_on(holder) or _will_tell(holder)):
+            return holder
+    return None
+
+
+def _will_tell(holder: Any) -> bool:
+    if _kind(holder) not in _HEADS or _overrides_forward(holder):
+        return False
+    # A wrapper from before the switch goes on calling the stock method.
+    return _is_switched(holder) or "forward" not in vars(holder)
+
+
+def _say_who_reads(reader: Any) -> None:
+    if _kind(reader) != "ForQuestionAnswering":  # It certainly does.
+        logging.getLogger("minbert_fast").warning(
+            f"minbert_fast: padded positions are computed too, which is slower, as "
+            f"{type(reader).__name__} may read them; if it does not, pass exact_padding=False"
+        )
 
 
 def _switch(module: nn.Module) -> None:
@@ -128,9 +148,9 @@ def _switch(module: nn.Module) -> None:
 def _switched(original: Any) -> type:
     kind = _KIND_OF[_stock_class(original).__name__]
     if kind == _ENCODER:
-        forward = padded.replacing(original.forward)
+        forward = padded.replacing(original)
     else:
-        forward = _telling_what_it_reads(original.forward, kind in _SENTENCE_HEADS)
+        forward = _telling_what_it_reads(original, kind in _SENTENCE_HEADS)
     members = {
         "forward": forward,
         "__reduce_ex__": lambda self, _: (_blank, (original,), self.__getstate__()),
@@ -148,20 +168,21 @@ def _blank(original: type) -> Any:
     return object.__new__(_switched(original))
 
 
-def _telling_what_it_reads(
-    stock_forward: Callable[..., Any], is_sentence_head: bool
-) -> Callable[..., Any]:
-    labels_at = list(inspect.signature(stock_forward).parameters).index("labels") - 1
+def _telling_what_it_reads(original: Any, is_sentence_head: bool) -> Callable[..., Any]:
+    parameters = list(inspect.signature(original.forward).parameters)
+    labels_at = parameters.index("labels") - 1 if "labels" in parameters else len(parameters)
 
-    @wraps(stock_forward, assigned=("__name__", "__doc__"))
+    @wraps(original.forward, assigned=("__name__", "__doc__"))
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         encoder = self.base_model
-        if _is_packed(encoder):
+        if _is_packed(encoder) and not structure.stays_shipped(original):
+            encoder.exact_padding = True
+        elif _is_packed(encoder):
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
             if is_sentence_head:
                 kwargs[padded.READS] = encoder.pooler or self.classifier
             elif labels is not None:
                 kwargs[padded.READS] = labels != _UNLABELLED
-        return stock_forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
     return forward

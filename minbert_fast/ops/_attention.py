@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend, memory
+from minbert_fast.ops import backend, memory, modes
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.packing import Packing
 from minbert_fast.ops.registration import op
@@ -90,6 +90,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    if modes.needs_torch_gradient(grad):
+        qkv, _, _, offsets, seed = ctx.saved_tensors
+        packing, rate = Packing(offsets.diff().tolist()), ctx.options[1]
+        grads = modes.torch_gradient(lambda x: reference(x, packing, rate, seed), [qkv], grad)
+        return *grads, *[None] * 5
     return _backward(grad.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.ops import _layer_norm, backend, memory
+from minbert_fast.ops import _layer_norm, backend, memory, modes
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import check_norm, chunk_sums, widened
@@ -146,6 +146,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *tables, weight, ids, seed = ctx.saved_tensors
+    if modes.needs_torch_gradient(grad):
+        eps, rate, _ = ctx.options
+        padding = [None if row == _NO_PADDING else row for row in ctx.padding]
+        grads = modes.torch_gradient(
+            lambda *x: reference(ids.unbind(), x[:3], x[3], x[4], eps, rate, seed, padding),
+            [*tables, weight, torch.zeros_like(weight)],  # No gradient depends on the bias.
+            grad,
+        )
+        return *grads, *[None] * 6
     grad_sum, sums = _backward(grad.contiguous(), tables, weight, ids, seed, *ctx.options)
     table_grads = [
         _table_gradient(grad_sum, ids[i], table, ctx.padding[i])

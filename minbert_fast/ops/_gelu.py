@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend, memory
+from minbert_fast.ops import backend, memory, modes
 from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import as_matrix, check_vectors, chunk_sums, widened
 
@@ -45,6 +45,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if modes.needs_torch_gradient(grad):
+        return *modes.torch_gradient(reference, ctx.saved_tensors, grad), None
     return *_backward(grad.contiguous(), *ctx.saved_tensors, ctx.backend), None
 
 

@@ -1,11 +1,12 @@
 """LayerNorm, alone or fused with the bias, dropout and residual before it."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend, memory
+from minbert_fast.ops import backend, memory, modes
 from minbert_fast.ops import dropout as masks
 from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import as_matrix, check_norm, chunk_sums, widened
@@ -41,8 +42,7 @@ def add_layer_norm(
     name = backend.name_for(x, x_bias, residual, weight, bias)
     seed = masks.draw_seed(dropout, x.device)
     if name == backend.REFERENCE:
-        dropped = masks.reference(widened(as_matrix(x)) + x_bias, dropout, seed).view(x.shape)
-        return reference(dropped + residual, weight, bias, eps).to(residual.dtype)
+        return _fused_reference(eps, dropout, seed, x, x_bias, residual, weight, bias)
     addends = as_matrix(x), x_bias.contiguous(), as_matrix(residual)
     vectors = weight.contiguous(), bias.contiguous()
     return _forward(*addends, *vectors, seed, eps, dropout, name).view(x.shape)
@@ -51,6 +51,12 @@ def add_layer_norm(
 def reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     centred = widened(x) - widened(x).mean(-1, keepdim=True)
     return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+
+
+def _fused_reference(eps: float, rate: float, seed: Tensor | None, *tensors: Tensor) -> Tensor:
+    x, x_bias, residual, weight, bias = tensors
+    dropped = masks.reference(widened(as_matrix(x)) + x_bias, rate, seed).view(x.shape)
+    return reference(dropped + residual, weight, bias, eps).to(residual.dtype)
 
 
 def _allocate(x: Tensor, x_bias: Tensor | None, residual: Tensor | None, *_: Any) -> Tensor:
@@ -109,6 +115,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, x_bias, residual, weight, seed = ctx.saved_tensors
+    if modes.needs_torch_gradient(grad):
+        (eps, rate, _), bias = ctx.options, torch.zeros_like(weight)  # No gradient depends on it.
+        if residual is None:
+            alone = partial(reference, eps=eps)
+            grad_x, *vectors = modes.torch_gradient(alone, [x, weight, bias], grad)
+            return grad_x, None, None, *vectors, *[None] * 4
+        fused = partial(_fused_reference, eps, rate, seed)
+        return *modes.torch_gradient(fused, [x, x_bias, residual, weight, bias], grad), *[None] * 4
     grad_x, grad_residual, (grad_weight, grad_bias, grad_x_bias) = _backward(
         grad.contiguous(), x, x_bias, residual, weight, seed, *ctx.options
     )

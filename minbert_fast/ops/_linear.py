@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.ops import backend, memory, native
+from minbert_fast.ops import backend, memory, modes, native
 from minbert_fast.ops.cpu.product import multiply, operand
 from minbert_fast.ops.registration import op
 
@@ -133,6 +133,14 @@ def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     return _product(grad, [x], grad.dtype, out, transposed=(True, True))
 
 
+def _input_gradient_in_torch(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return (grad @ torch.cat(weights).to(grad.dtype)).to(dtype)
+
+
+def _weight_gradient_in_torch(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (grad.T @ x.to(grad.dtype)).to(dtype)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, _, *parts = inputs
     weights = _given(*parts)
@@ -144,12 +152,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (x, *weights), grad = ctx.saved_tensors, grad.contiguous()
     x_learns, _, bias_learns = ctx.needs_input_grad[:3]
+    of_input: Any = _input_gradient
+    of_weights: Any = _weight_gradient
+    if modes.needs_torch_gradient(grad):
+        of_input, of_weights = _input_gradient_in_torch, _weight_gradient_in_torch
     grad_weights: Sequence[Tensor] = ()
     if x is not None:
-        joined = _weight_gradient(grad, x, weights[0].dtype)
+        joined = of_weights(grad, x, weights[0].dtype)
         grad_weights = joined.chunk(len(weights)) if len(weights) > 1 else [joined]
     return (
-        _input_gradient(grad, weights, ctx.x_dtype) if x_learns else None,
+        of_input(grad, weights, ctx.x_dtype) if x_learns else None,
         None,
         grad.sum(0).float() if bias_learns else None,
         *grad_weights,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.errors import InputError, warn_fallback
-from minbert_fast.ops import native
+from minbert_fast.ops import modes, native
 
 REFERENCE, CPU, TRITON = "reference", "cpu", "triton"
 
@@ -38,14 +38,16 @@ def choose(device: torch.device, *dtypes: torch.dtype) -> Choice:
     except native.Unavailable as reason:
         if forced:
             raise InputError(f"MINBERT_BACKEND={forced} cannot run: {reason}") from None
-        warn_fallback(f"using the slower PyTorch reference, because {reason}")
-        return Choice(REFERENCE, str(reason))
+        return Choice(_reference_because(str(reason)), str(reason))
 
 
 def name_for(first: Tensor, *others: Tensor) -> str:
     """The back end for an op's floating-point arguments."""
     for other in others:
         check_same_device(first, other)
+    for tensor in (first, *others):
+        if not modes.is_plain_or_traced(tensor):
+            return _reference_because(f"an argument is {modes.describe(tensor)}")
     return _constant_name(first.device, first.dtype, *(other.dtype for other in others))
 
 
@@ -72,7 +74,15 @@ def triton_is_interpreted() -> bool:
 
 @torch.compiler.assume_constant_result
 def _constant_name(device: torch.device, *dtypes: torch.dtype) -> str:
+    if reason := modes.transform_reason():
+        return _reference_because(reason)
     return choose(device, *dtypes).name
+
+
+@torch.compiler.assume_constant_result
+def _reference_because(reason: str) -> str:
+    warn_fallback(f"using the slower PyTorch reference, because {reason}")
+    return REFERENCE
 
 
 def _check_cpu(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import minbert_fast
 from minbert_fast.errors import InputError
+from minbert_fast.ops import modes
 
 _VECTOR_BITS = {"avx512": 512, "avx2": 256, "portable": 0}
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -65,6 +66,8 @@ AdamWTensor = _struct(
 def pointer(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> c_void_p:
     if tensor is None:
         return c_void_p()
+    if not modes.is_plain(tensor):
+        raise ValueError(f"a native kernel cannot read {modes.describe(tensor)}")
     if tensor.dtype != dtype or not tensor.is_contiguous():
         raise ValueError(
             f"a native kernel needs a contiguous {dtype} tensor; "

@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast.errors import warn_fallback
+from minbert_fast.ops import modes
 from minbert_fast.ops._layer_norm import layer_norm
 from minbert_fast.ops.rows import MAX_NORM_WIDTH
 
@@ -30,14 +33,34 @@ class FusedLayerNorm(nn.LayerNorm):
         self.memory_efficient = memory_efficient
 
     def forward(self, input: Tensor) -> Tensor:
-        shape = self.normalized_shape
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole block.
+            if self._takes_kernel(input):
+                return self._by_kernel(input)
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+    def _takes_kernel(self, input: Tensor) -> bool:
+        tensors = [each for each in (input, self.weight, self.bias) if each is not None]
+        others = [modes.describe(each) for each in tensors if not modes.is_plain(each)]
+        return _takes_kernel(math.prod(self.normalized_shape), *others)
+
+    def _by_kernel(self, input: Tensor) -> Tensor:
+        shape, width = self.normalized_shape, math.prod(self.normalized_shape)
         if input.shape[-len(shape) :] != shape:
             raise ValueError(
                 f"expected an input that ends in {list(shape)}; got {list(input.shape)}"
             )
-        if (width := math.prod(shape)) > MAX_NORM_WIDTH:
-            warn_fallback(f"FusedLayerNorm is using torch's kernel above {MAX_NORM_WIDTH} columns")
-            return super().forward(input)
         weight = input.new_ones(width) if self.weight is None else self.weight.flatten()
         bias = weight.new_zeros(width) if self.bias is None else self.bias.flatten()
         return layer_norm(input.flatten(-len(shape)), weight, bias, eps=self.eps).view(input.shape)
+
+
+@torch.compiler.assume_constant_result
+def _takes_kernel(width: int, *other_kinds: str) -> bool:
+    reason = modes.tracer_reason() or modes.transform_reason()
+    if other_kinds:
+        reason = reason or f"it was given {other_kinds[0]}"
+    if not 0 < width <= MAX_NORM_WIDTH:
+        reason = f"it has no kernel for 0 or above {MAX_NORM_WIDTH} columns"
+    if reason:
+        warn_fallback(f"FusedLayerNorm is using torch's kernel, because {reason}")
+    return reason is None

@@ -21,7 +21,7 @@ class Packing:
             raise ValueError(f"a sequence's length cannot be negative; got {min(self.lengths)}")
         self.tokens = sum(self.lengths)
         self.max_length = max(self.lengths, default=0)
-        offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int64)
+        offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int64, device="cpu")
         self.offsets: Tensor = _send(offsets, device)
 
     def __len__(self) -> int:

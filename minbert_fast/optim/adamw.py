@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from minbert_fast.optim import kernels
+from minbert_fast.optim import kernels, sharding
+
+# Code that finds an AdamW may read these. They change nothing here.
+_TORCH_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
-class FusedAdamW(torch.optim.Optimizer):
+class FusedAdamW(torch.optim.AdamW):
     """`torch.optim.AdamW` in one pass over memory: clip, decay, update and the 16-bit copy.
 
     A 16-bit parameter gets an fp32 master weight and fp32 moments, so small updates are not lost.
@@ -58,7 +61,10 @@ class FusedAdamW(torch.optim.Optimizer):
             "maximize": maximize,
             "max_grad_norm": max_grad_norm,
         }
-        super().__init__(params, defaults)
+        defaults |= _TORCH_OPTIONS | {"decoupled_weight_decay": True}
+        torch.optim.Optimizer.__init__(self, params, defaults)
+        if any(group["max_grad_norm"] is not None for group in self.param_groups):
+            sharding.refuse_sharding_caller(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -67,12 +73,19 @@ class FusedAdamW(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_registered": self._registered}
 
-    @torch.no_grad()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Not AdamW's, which needs a step count with each parameter. Apex's states have none.
+        torch.optim.Optimizer.__setstate__(self, state)
+
     def step(
         self, closure: Callable[[], Any] | None = None, *, grad_scale: Tensor | float = 1.0
     ) -> Any:
         """One update. `grad_scale` multiplies every gradient first, at no cost: use it to undo a
         loss scale, or to clip by a norm that was taken over several ranks."""
+        return self._step(closure, grad_scale)
+
+    @torch.no_grad()
+    def _step(self, closure: Callable[[], Any] | None, grad_scale: Tensor | float) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         updates = [
@@ -81,29 +94,39 @@ class FusedAdamW(torch.optim.Optimizer):
             for param in group["params"]
             if param.grad is not None
         ]
-        if not updates:
-            return loss
-        if (max_norm := self._max_grad_norm()) is not None:
+        if updates and (max_norm := self._max_grad_norm()) is not None:
             norm = kernels.sum_of_squares(update.grad for update in updates).sqrt()
             grad_scale = grad_scale * kernels.clip_scale((norm * grad_scale).abs(), max_norm)
-        # ZeRO calls step() once per group, so the count lives with the parameter.
-        torch._foreach_add_([update.state["step"] for update in updates], 1)
+        self._count(updates)
         self._apply(updates, grad_scale)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a `torch.optim.AdamW`."""
-        super().load_state_dict(state_dict)
+        loaded: dict[str, Any] = {}
+        # Hooks, so that this sees what the user's pre-hooks return, and their post-hooks see this.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: loaded.update(final)),
+            self.register_load_state_dict_post_hook(lambda _: self._unround(loaded), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _unround(self, state_dict: dict[str, Any]) -> None:
+        """torch has cast the state to each parameter's dtype, which rounds an fp32 master."""
         self._fill_groups()
-        # torch has cast the state to each parameter's dtype, which rounds an fp32 master.
         keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         params = chain.from_iterable(group["params"] for group in self.param_groups)
         for key, param in zip(keys, params, strict=True):
             for name, saved in state_dict["state"].get(key, {}).items():
                 if name == "step":
                     self.state[param][name] = _step_count(float(saved))
-                elif isinstance(saved, Tensor):
+                elif name in kernels.STATE_TENSORS:
                     self.state[param][name] = _state_copy(saved, param)
+
+    def _count(self, updates: list[kernels.Update]) -> None:
+        # ZeRO calls step() once per group, so the count lives with the parameter.
+        if updates:
+            torch._foreach_add_([update.state["step"] for update in updates], 1)
 
     def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
         kernels.apply(updates, grad_scale)
@@ -117,12 +140,9 @@ class FusedAdamW(torch.optim.Optimizer):
         if len(limits) > 1:
             raise ValueError(f"max_grad_norm covers all groups, so they must agree; got {limits}")
         limit = limits.pop()
-        params = chain.from_iterable(group["params"] for group in self.param_groups)
-        if limit is not None and not self._registered.issuperset(params):
-            raise RuntimeError(
-                "max_grad_norm would clip each shard by its own norm, because a wrapper such as "
-                "ZeRO has replaced the parameters; use DeepSpeed's gradient_clipping instead"
-            )
+        if limit is not None:
+            params = [param for group in self.param_groups for param in group["params"]]
+            sharding.refuse_shards(params, self._registered)
         return limit
 
     def _checked_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
@@ -131,17 +151,18 @@ class FusedAdamW(torch.optim.Optimizer):
         if grad is None or grad.is_sparse:
             raise RuntimeError("FusedAdamW needs dense gradients; use torch.optim.SparseAdam")
         state = self.state[param]
-        if "step" not in state:
-            state["step"] = _step_count(0)
-        for name in ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])):
+        if not isinstance(state.get("step"), Tensor):
+            state["step"] = _step_count(state.get("step", 0))
+        for name in kernels.MOMENTS if group["amsgrad"] else kernels.MOMENTS[:2]:
             if name not in state:
                 state[name] = _state_copy(param, param).zero_()
-        if _state_dtype(param) == param.dtype:
+        if kernels.state_dtype(param) == param.dtype:
             state.pop("master", None)
         elif "master" not in state:
             state["master"] = _state_copy(param, param)
-        for name, tensor in (("gradient", grad), *state.items()):
-            if name != "step" and (tensor.shape != param.shape or tensor.device != param.device):
+        own = {name: state[name] for name in kernels.STATE_TENSORS if name in state}
+        for name, tensor in (own | {"gradient": grad}).items():
+            if tensor.shape != param.shape or tensor.device != param.device:
                 raise RuntimeError(
                     f"a parameter is {list(param.shape)} on {param.device}, but its {name} is "
                     f"{list(tensor.shape)} on {tensor.device}"
@@ -153,11 +174,7 @@ def _step_count(steps: float) -> Tensor:
     return torch.tensor(steps, dtype=torch.float32, device="cpu")
 
 
-def _state_dtype(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
-
-
 def _state_copy(values: Tensor, param: Tensor) -> Tensor:
     return values.detach().to(
-        param.device, _state_dtype(param), copy=True, memory_format=torch.contiguous_format
+        param.device, kernels.state_dtype(param), copy=True, memory_format=torch.contiguous_format
     )

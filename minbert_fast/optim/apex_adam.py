@@ -1,5 +1,6 @@
 """Apex's face for the fused optimizer."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -42,12 +43,36 @@ class FusedAdam(FusedAdamW):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
-        # Apex counts steps in the group, where its users' schedules read them.
-        for group, state in {id(each.group): (each.group, each.state) for each in updates}.values():
-            group["step"] = int(group.get("step", state["step"] - 1)) + 1
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: None = None,
+        output_params: None = None,
+        scale: None = None,
+        grad_norms: None = None,
+        grad_scaler: Any = None,
+        *,
+        grad_scale: Tensor | float = 1.0,
+    ) -> Any:
+        """As in Apex, the four after `closure` must be None, and `grad_scaler` does nothing."""
+        if any(each is not None for each in (grads, output_params, scale, grad_norms)):
+            raise RuntimeError(
+                "grads, output_params, scale and grad_norms must be None, as in Apex; set each "
+                "parameter's .grad, and use grad_scale to undo a loss scale"
+            )
+        return self._step(closure, grad_scale)
+
+    def _count(self, updates: list[kernels.Update]) -> None:
+        # Apex counts in each group, with or without gradients, and its users' schedules read that.
+        for group in self.param_groups:
+            if "step" not in group and group["params"]:  # It may go on from torch's state.
+                group["step"] = max(self.state.get(p, {}).get("step", 0) for p in group["params"])
+            if group["params"]:
+                group["step"] = int(group["step"]) + 1
         for update in updates:
             update.state["step"].fill_(update.group["step"])
+
+    def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
         if self.adam_w_mode or not any(update.group["weight_decay"] for update in updates):
             return kernels.apply(updates, grad_scale)
         for param, grad, state, group in updates:

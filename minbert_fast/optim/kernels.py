@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
 from minbert_fast.errors import InputError, warn_fallback
-from minbert_fast.ops import backend, native
+from minbert_fast.ops import backend, modes, native
 from minbert_fast.ops.rows import widened
 
 CUDA = "cuda"
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+STATE_TENSORS = (*MOMENTS, "master")
 _DTYPES = {
     "cpu": (torch.float32, torch.bfloat16),
     "cuda": (torch.float32, torch.bfloat16, torch.float16),
@@ -53,16 +55,15 @@ def choose(device: torch.device, dtype: torch.dtype) -> backend.Choice:
 
 def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
     """Steps every parameter, with its gradient times `grad_scale`."""
-    batches: dict[tuple[torch.device, torch.dtype, bool], list[Update]] = defaultdict(list)
+    batches: dict[tuple[torch.device, torch.dtype, str], list[Update]] = defaultdict(list)
     for update in updates:
-        param = update.param
-        batches[param.device, param.dtype, param.is_contiguous()].append(update)
-    for (device, dtype, contiguous), batch in batches.items():
+        batches[update.param.device, update.param.dtype, _unreadable(update)].append(update)
+    for (device, dtype, unreadable), batch in batches.items():
         name = choose(device, dtype).name
-        if name != backend.REFERENCE and not contiguous:
-            warn_fallback("FusedAdamW is using torch's AdamW kernel for non-contiguous parameters")
-        if name == backend.REFERENCE or not contiguous:
-            _reference(batch, grad_scale)
+        if name != backend.REFERENCE and unreadable:
+            warn_fallback(f"FusedAdamW is using torch's AdamW kernel for {unreadable}")
+        if name == backend.REFERENCE or unreadable:
+            _reference(batch, grad_scale, fused=device.type == "cuda" and not unreadable)
             continue
         # The list keeps any copied gradient alive while the kernel holds its address.
         batch = [update._replace(grad=update.grad.contiguous()) for update in batch]
@@ -76,11 +77,32 @@ def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
         torch.autograd.graph.increment_version([update.param for update in batch])
 
 
+def _unreadable(update: Update) -> str:
+    """What a kernel could not read through a raw pointer, if anything."""
+    param, grad, state, _ = update
+    held = [state[name] for name in STATE_TENSORS if name in state]
+    for tensor in (param, grad, *held):
+        if not modes.is_plain(tensor):
+            return modes.describe(tensor)
+    if not param.is_contiguous():
+        return "non-contiguous parameters"
+    if grad.dtype not in (param.dtype, *_DTYPES.get(param.device.type, ())):
+        return f"{grad.dtype} gradients of {param.dtype} parameters"
+    if not all(x.is_contiguous() and x.dtype == state_dtype(param) for x in held):
+        return "a state that was replaced"
+    return ""
+
+
+def state_dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
 def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
     """A float64 scalar on the first tensor's device. It does not wait for a GPU."""
     batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        batches[tensor.device, tensor.dtype].append(tensor.contiguous())
+        plain = tensor.contiguous() if modes.is_plain(tensor) else _whole_norm(tensor)
+        batches[plain.device, plain.dtype].append(plain)
     total = torch.zeros((), dtype=torch.float64, device=next(iter(batches), ("cpu",))[0])
     for (device, dtype), batch in batches.items():
         if device.type == "cpu" and choose(device, dtype).name == backend.CPU:
@@ -91,6 +113,12 @@ def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
             norms = torch._foreach_norm(batch, 2, torch.promote_types(dtype, torch.float32))
             total += torch.stack(norms).double().square().sum().to(total.device)
     return total
+
+
+def _whole_norm(tensor: Any) -> Tensor:
+    """Of a tensor subclass, as a plain tensor. A DTensor's covers every rank's shard."""
+    norm = torch.linalg.vector_norm(widened(tensor))
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm.as_subclass(Tensor)
 
 
 def clip_scale(norm: Tensor, max_norm: float) -> Tensor:
@@ -143,10 +171,10 @@ def _on_device(scale: Tensor | float, device: torch.device) -> Tensor | None:
     return None if scale == 1.0 else torch.full((), scale, dtype=torch.float32, device=device)
 
 
-def _reference(batch: Sequence[Update], grad_scale: Tensor | float) -> None:
+def _reference(batch: Sequence[Update], grad_scale: Tensor | float, fused: bool) -> None:
     """torch's own AdamW on the master weights: its fused kernel where that runs."""
     first = batch[0].param
-    fused = first.is_cuda and first.is_contiguous() and first.is_floating_point()
+    fused = fused and first.is_floating_point()
     scale = grad_scale
     if isinstance(scale, Tensor):
         scale = scale.to(first.device, batch[0].state["exp_avg"].dtype)
@@ -160,10 +188,11 @@ def _reference(batch: Sequence[Update], grad_scale: Tensor | float) -> None:
         ]
         for param, master in mastered:
             master.copy_(torch.where(master.to(param.dtype) == param, master, param))
-        earlier_steps = torch.tensor([*map(_corrected_step, updates)], dtype=torch.float32) - 1
+        steps = [_corrected_step(update) - 1 for update in updates]
+        earlier_steps = torch.tensor(steps, dtype=torch.float32, device="cpu")
         torch_adamw(
             [update.state.get("master", update.param) for update in updates],
-            [(widened(update.grad) * scale).contiguous() for update in updates],
+            [(x.grad.to(x.state["exp_avg"].dtype) * scale).contiguous() for x in updates],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],

@@ -121,6 +121,43 @@ def test_every_encoder_in_a_users_module():
     assert not any(map(skips_padding, accelerate(towers, exact_padding=True)))
 
 
+class Unmasked(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **inputs):
+        return (self.inner(**inputs)[0].mean(1).square().sum(),)
+
+
+@pytest.mark.parametrize("head", [None, "TokenClassification"])
+def test_a_users_module_gets_padded_positions_and_is_told(head, caplog):
+    stock = Unmasked(build(head) if head else build("MaskedLM").bert)
+    assert_same_loss_and_gradients(accelerate(copy.deepcopy(stock)), stock, **batch(MASK))
+    assert "Unmasked may read them; if it does not, pass exact_padding=False" in caplog.text
+    assert skips_padding(accelerate(stock, exact_padding=False).inner)
+
+
+def test_a_sentence_head_in_a_users_module_computes_no_padding(monkeypatch):
+    stock = nn.Sequential(build("SequenceClassification"))
+    monkeypatch.setattr("minbert_fast.encoder.padded.Onlookers", None)
+    ours, inputs = accelerate(copy.deepcopy(stock)), batch(MASK[:2])
+    torch.testing.assert_close(ours[0](**inputs).logits, stock[0](**inputs).logits, **TOLERANCE)
+
+
+def test_a_head_that_is_patched_later_gets_padded_positions(monkeypatch):
+    stock = build("TokenClassification")
+    ours = accelerate(copy.deepcopy(stock))
+    monkeypatch.setattr(type(stock), "forward", OwnLoss.forward)
+    assert_same_loss_and_gradients(ours, stock, **batch(MASK))
+
+
+def test_a_pipeline_that_returns_every_state(tiny_bert):
+    extract, texts = transformers.pipeline("feature-extraction", tiny_bert), ["a", "a man is"]
+    before, after = extract(texts, batch_size=2), accelerate(extract)(texts, batch_size=2)
+    torch.testing.assert_close(after, before, **TOLERANCE)
+
+
 def test_it_works_in_place_twice_and_backwards(tmp_path):
     model, inputs = build("SequenceClassification"), batch(MASK)
     before, params = model(**inputs).logits, list(model.parameters())

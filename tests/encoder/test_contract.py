@@ -10,6 +10,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers
+from transformers.pytorch_utils import prune_linear_layer
 
 from minbert_fast import FallbackWarning, FusedLayerNorm, accelerate
 from tests.encoder.pairs import TOLERANCE, assert_agree, batch, results, tiny_pair
@@ -57,6 +58,28 @@ def test_saving_names_the_stock_class(pair, tmp_path):
     loaded = transformers.AutoModel.from_pretrained(tmp_path)
     assert loaded.config.architectures == ["BertModel"]
     assert_agree(pair[0], loaded, batch(MASK))
+
+
+def test_pruned_heads(pair):
+    for model in pair:
+        attention, kept = model.encoder.layer[0].attention, torch.arange(16, 32)
+        for name in ("query", "key", "value"):
+            setattr(attention.self, name, prune_linear_layer(getattr(attention.self, name), kept))
+        attention.output.dense = prune_linear_layer(attention.output.dense, kept, dim=1)
+    assert_agree(*pair, batch(MASK))
+
+
+def test_default_positions_and_types_come_from_the_models_buffers(pair):
+    for model in pair:
+        model.embeddings.position_ids = model.embeddings.position_ids.flip(1)
+        model.embeddings.token_type_ids[0, -2] = 1
+    assert_agree(*pair, batch(MASK) | {"token_type_ids": None})
+
+
+def test_transposed_weights(pair):
+    for param in pair[0].parameters():
+        param.data = param.data.t().contiguous().t()
+    assert_agree(*pair, batch(MASK))
 
 
 def test_new_tokens(pair):

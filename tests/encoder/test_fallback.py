@@ -1,5 +1,7 @@
 """What the packed path cannot do gives transformers' result, with one warning that says why."""
 
+import copy
+import functools
 import warnings
 
 import pytest
@@ -7,8 +9,10 @@ import torch
 import transformers
 from torch import nn
 from transformers.integrations.neftune import neftune_post_forward_hook
+from transformers.models.bert import modeling_bert as bert
 
-from minbert_fast import FallbackWarning
+from minbert_fast import FallbackWarning, accelerate
+from minbert_fast.errors import warn_fallback
 from tests.encoder.pairs import TOLERANCE, assert_agree, batch, tiny_pair
 from tests.models import tiny_config
 
@@ -80,6 +84,12 @@ CHANGES = {
         "intermediate_act_fn",
         transformers.activations.NewGELUActivation(),
     ),
+    "attention is causal": lambda m: setattr(m.encoder.layer[1].attention.self, "is_causal", True),
+    "its own scaling": lambda m: setattr(m.encoder.layer[0].attention.self, "scaling", 1.0),
+    "dropout is a torch.nn.modules.normalization.LayerNorm": lambda m: setattr(
+        m.embeddings, "dropout", nn.LayerNorm(32)
+    ),
+    "BertLayer's code is patched": lambda m: setattr(m.encoder.layer[0], "feed_forward_chunk", abs),
     "quantized": lambda m: torch.ao.quantization.quantize_dynamic(m, {nn.Linear}, inplace=True),
 }
 
@@ -98,6 +108,34 @@ def test_a_hook_on_every_module_takes_effect():
         lambda module, _, output: 2 * output if isinstance(module, nn.Linear) else None
     ):
         assert_stock("every module has a hook", tiny_pair(), batch(MASK))
+
+
+@pytest.mark.parametrize(
+    "kind", [nn.Linear, nn.LayerNorm, bert.BertIntermediate, bert.BertEmbeddings, bert.BertModel]
+)
+def test_a_forward_that_is_patched_on_its_class_takes_effect(kind, monkeypatch):
+    ours, stock = tiny_pair()
+    accelerated, forward = accelerate(copy.deepcopy(stock)), kind.forward
+
+    @functools.wraps(forward)
+    def patched(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        return type(output)(2 * output[0]) if kind is bert.BertModel else 2 * output
+
+    monkeypatch.setattr(kind, "forward", patched)
+    for model in (ours, accelerated):
+        warn_fallback.cache_clear()
+        assert_stock(f"{kind.__name__}'s code is patched", (model, stock), batch(MASK))
+
+
+@pytest.mark.parametrize("name", ["sdpa_cooled", "sdpa", "eager"])
+def test_a_registered_attention_function_is_called(name, monkeypatch):
+    def cooled(*args, scaling, **kwargs):
+        return bert.eager_attention_forward(*args, scaling=scaling / 3, **kwargs)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, cooled)
+    models = tiny_pair(tiny_config(attn_implementation=name))
+    assert_stock(f"its attention, {name}, is not", models, batch([[1, 1, 1]]))
 
 
 def test_the_packed_path_returns_after_a_stock_call():

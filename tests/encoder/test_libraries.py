@@ -10,8 +10,9 @@ import transformers
 from datasets import Dataset
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.modules import CNN, Pooling
 
-from minbert_fast import FallbackWarning, accelerate
+from minbert_fast import FallbackWarning, accelerate, restore
 from tests.encoder.pairs import TOLERANCE, batch
 from tests.models import randomised, sample_rows
 from tests.updates import assert_same_updates
@@ -167,3 +168,22 @@ def test_cross_encoder(tiny_bert, tmp_path, packed_calls):
     models = assert_trains_the_same(load, make_trainer, packed_calls)
     pairs = list(zip(FIRST, SECOND, strict=True))
     torch.testing.assert_close(*(model.predict(pairs) for model in models), **TOLERANCE)
+
+
+def test_late_interaction_scores_its_masked_positions(tiny_bert):
+    expansion = {"strategy": "fixed", "attend": False, "length": 16}
+    stock = sbert.MultiVectorEncoder(str(tiny_bert), device="cpu")
+    stock[0].query_expansion = expansion
+    ours = accelerate(copy.deepcopy(stock))
+    scores = [
+        x.similarity(x.encode_query(FIRST[:4]), x.encode_document(SECOND)) for x in (ours, stock)
+    ]
+    torch.testing.assert_close(*scores, **TOLERANCE)
+
+
+def test_padding_is_skipped_only_under_steps_that_mask_it(tiny_bert):
+    model = sbert.SentenceTransformer(str(tiny_bert), device="cpu")
+    assert not getattr(accelerate(model)[0].auto_model, "exact_padding", False)
+    stock = sbert.SentenceTransformer(modules=[model[0], CNN(32, 8), Pooling(24)], device="cpu")
+    ours = accelerate(copy.deepcopy(restore(stock)))
+    torch.testing.assert_close(ours.encode(FIRST), stock.encode(FIRST), **TOLERANCE)

@@ -44,3 +44,9 @@ def test_the_public_imports_do_not_load_deepspeed():
     pytest.importorskip("duckdb")  # Predictor's label rules come from the readers.
     program = "from minbert_fast import *; import sys; print('deepspeed' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("keyword", ["pretrained_model_name_or_path", "name"])
+def test_the_folder_may_be_given_by_keyword(weights, tmp_path, keyword):
+    loaded = BertModel.from_pretrained(**{keyword: tmp_path}, dtype=torch.float32).state_dict()
+    torch.testing.assert_close(dict(loaded), weights, rtol=0, atol=0)

@@ -91,11 +91,12 @@ def test_a_dispatch_mode_sees_the_registered_op():
     assert torch.equal(traced(other, other[0]), ops.bias_gelu(other, other[0]))
 
 
-def test_a_second_derivative_is_an_error():
-    x = torch.randn(3, 4, requires_grad=True)
-    (grad,) = torch.autograd.grad(ops.bias_gelu(x, torch.ones(4)).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        grad.sum().backward()
+def test_a_tangent_takes_the_reference():
+    (x, tangent), bias = torch.randn(2, 3, 4), torch.randn(4)
+    expected = torch.func.jvp(lambda x: torch.nn.functional.gelu(x + bias), (x,), (tangent,))
+    with pytest.warns(FallbackWarning, match="torch.func transform"):
+        found = torch.func.jvp(lambda x: ops.bias_gelu(x, bias), (x,), (tangent,))
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_ops_are_registered_correctly():

@@ -33,3 +33,37 @@ def test_past_the_kernels_width_it_says_that_torch_computes_it():
     x = torch.randn(2, 9000)
     with pytest.warns(FallbackWarning, match="above 8192"):
         assert torch.equal(FusedLayerNorm(9000)(x), nn.LayerNorm(9000)(x))
+
+
+@pytest.mark.filterwarnings("ignore::minbert_fast.errors.FallbackWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+        lambda model, x: torch.fx.symbolic_trace(model[0]),
+    ],
+    ids=["script", "trace", "export", "strict export", "fx"],
+)
+def test_a_trace_holds_a_plain_layer_norm(trace):
+    model, (x, other) = randomised(nn.Sequential(FusedLayerNorm(6))), torch.randn(2, 3, 6)
+    traced = trace(model, x)
+    graph = str(getattr(traced, "inlined_graph", traced.graph))
+    assert "layer_norm" in graph and "minbert::" not in graph and "minbert." not in graph
+    torch.testing.assert_close(traced(other), model(other))
+
+
+def test_torch_compile_keeps_the_kernel():
+    graphs, norm = [], FusedLayerNorm(6)
+    compiled = torch.compile(norm, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True)
+    compiled(torch.randn(3, 6))
+    assert "minbert.layer_norm" in graphs[0].code
+
+
+def test_a_tangent():
+    ours, (x, tangent) = randomised(FusedLayerNorm(6)), torch.randn(2, 3, 6)
+    (stock := nn.LayerNorm(6)).load_state_dict(ours.state_dict())
+    with pytest.warns(FallbackWarning, match="transform"):
+        torch.testing.assert_close(*(torch.func.jvp(f, (x,), (tangent,)) for f in (ours, stock)))

@@ -210,3 +210,29 @@ def test_refuses_state_of_another_shape():
 def test_names_a_bad_argument(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         FusedAdamW([nn.Parameter(torch.ones(1))], **option)
+
+
+def test_it_is_an_adamw_that_leaves_other_state_alone():
+    weight = nn.Parameter(torch.ones(4))
+    optimizer, weight.grad = FusedAdamW([weight]), torch.ones(4)
+    optimizer.state[weight].update(note=7, history=torch.arange(9.0))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    state = optimizer.state[weight]
+    assert (state["note"], state["history"].tolist(), state["step"]) == (7, [*range(9)], 2)
+    assert isinstance(optimizer, torch.optim.AdamW)
+
+
+def test_what_load_hooks_return_and_set_is_kept():
+    params = [nn.Parameter(torch.ones(3, dtype=BF16)) for _ in range(2)]
+    for index, param in enumerate(params):
+        param.grad = torch.full_like(param, index + 1)
+    (first := FusedAdamW(params)).step()
+    second, saved = FusedAdamW(params), first.state_dict()
+    swapped = {0: saved["state"][1], 1: saved["state"][0]}
+    second.register_load_state_dict_pre_hook(lambda _, loaded: loaded | {"state": swapped})
+    second.register_load_state_dict_post_hook(lambda x: x.state[params[1]]["exp_avg"].zero_())
+    second.load_state_dict(saved)
+    torch.testing.assert_close(second.state[params[0]], swapped[0], rtol=0, atol=0)
+    assert not second.state[params[1]]["exp_avg"].any()

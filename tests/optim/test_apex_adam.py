@@ -74,3 +74,26 @@ def test_it_goes_on_from_apexs_state_dict():
 def test_capturable_is_refused():
     with pytest.raises(ValueError, match="FusedAdam does not support capturable"):
         FusedAdam([nn.Parameter(torch.ones(3))], capturable=True)
+
+
+def test_a_group_counts_the_steps_that_it_sits_out():
+    busy, idle = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    optimizer = FusedAdam(
+        [{"params": [busy]}, {"params": [idle]}], LR, True, BETAS, EPS, True, DECAY
+    )
+    for step in range(51):
+        busy.grad, idle.grad = torch.ones(3), torch.ones(3) if step == 50 else None
+        optimizer.step(closure=None, grads=None, scale=None, grad_scaler=None)
+    exact = torch.ones(3).double(), *torch.zeros(2, 3).double()
+    apex_step(*exact, torch.ones(3).double(), 51, True, True)
+    assert optimizer.param_groups[1]["step"] == 51
+    torch.testing.assert_close(idle.detach(), exact[0].float())
+    with pytest.raises(RuntimeError, match="must be None"):
+        optimizer.step(scale=2.0)
+
+
+def test_a_step_hook_runs_once():
+    calls, optimizer = [], FusedAdam([nn.Parameter(torch.ones(3))])
+    optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+    optimizer.step()
+    assert calls == [1]
