@@ -1,6 +1,6 @@
 """Time and memory as files grow, and a rank's memory at each ZeRO stage. Prints Markdown rows.
 
-python benchmarks/scale.py load|predict|ranks
+python benchmarks/scale.py load|documents|predict|ranks
 """
 
 import csv
@@ -33,6 +33,17 @@ read = time.perf_counter()
 tokens = [tokeniser.inputs(each["pairs"], separate=False) for each in (corpus.train, corpus.dev)]
 print(f"{read - started:.1f} | {time.perf_counter() - read:.1f}", end="")
 """
+# The least that any program could spend: the Rust tokenizer, with its results thrown away.
+_TOKENIZER_ALONE = """
+import csv, sys, time, transformers
+name = "google-bert/bert-base-uncased"
+encode = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.encode_batch_fast
+pairs = [(row[1], row[2]) for row in csv.reader(open(sys.argv[1], newline=""))]
+started = time.perf_counter()
+for start in range(0, len(pairs), 4096):
+    encode(pairs[start : start + 4096])
+print(f"{time.perf_counter() - started:.1f}", end="")
+"""
 _TINY_MODEL = """
 import sys, transformers
 name = "google-bert/bert-base-uncased"
@@ -56,6 +67,17 @@ def write_pairs(path: Path, count: int) -> Path:
     return path
 
 
+def write_documents(path: Path, count: int, length: int) -> Path:
+    sample = Path(__file__).parents[1] / "minbert_fast/data/sample/ids-sst-train.csv"
+    words = np.array([word for word in sample.read_text().split() if word.isalpha()])
+    rng = np.random.default_rng(0)
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        writer.writerows([" ".join(rng.choice(words, length)), n % 2] for n in range(count))
+    return path
+
+
 def run(command: Sequence[str | Path], output: Path) -> str:
     """Returns its peak memory in GiB. A child starts at this process's size, so keep that small."""
     with output.open("w") as file:
@@ -75,6 +97,17 @@ def load(folder: Path) -> None:
             peak = run([sys.executable, "-c", _LOAD, path], printed)
             size = path.stat().st_size / 1e6
             print(f"| {count:,} | {size:.0f} | {cache} | {printed.read_text()} | {peak} |")
+        run([sys.executable, "-c", _TOKENIZER_ALONE, path], printed)
+        print(f"| {count:,} | | the tokenizer alone | | {printed.read_text()} | |", flush=True)
+
+
+def documents(folder: Path) -> None:
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    print("| Words a document | File, MB | Reading, s | Tokenising, s | Peak GiB |")
+    for length in (20, 4000):
+        path, printed = write_documents(folder / "texts.csv", 4600, length), folder / "printed"
+        peak, size = run([sys.executable, "-c", _LOAD, path], printed), path.stat().st_size / 1e6
+        print(f"| {length:,} | {size:.1f} | {printed.read_text()} | {peak} |", flush=True)
 
 
 def predict(folder: Path) -> None:
@@ -108,7 +141,7 @@ def ranks(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (load, predict, ranks)}
+    parts = {part.__name__: part for part in (load, documents, predict, ranks)}
     if sys.argv[1:] not in [[name] for name in parts]:
         sys.exit(__doc__)
     # The Hub's files stay where they are when `load` moves the cache.

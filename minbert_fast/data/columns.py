@@ -180,8 +180,8 @@ def _why_no_header(wanted: Wanted, table: Table, absent: list[str]) -> str:
 
 
 def _why_no_column(wanted: Wanted, table: Table, absent: list[str]) -> str:
-    records = table.records(range(len(table.names)))
-    first = next((each.cells for each in records if each.cells), ())
+    blocks = table.blocks(range(len(table.names)))
+    first = [column[0] for column in next((x.columns for x in blocks if x.columns), ())]
     return (
         f"no column is {_sought(wanted, absent)}; with --no-header they are numbered from 1 to "
         f"{len(table.names)}, and the first row reads as {_shown(first)}; {_advice(absent)}"

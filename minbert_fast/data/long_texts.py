@@ -1,11 +1,11 @@
 """Keeps long texts out of memory. A model reads only their start."""
 
 import tempfile
-from contextlib import suppress
+from collections.abc import Sequence
 
 from minbert_fast.errors import InputError
 
-LONG = 4096  # Characters.
+_LONG = 4096  # Characters.
 _BYTES_IN_MEMORY = 32 << 20
 
 
@@ -17,8 +17,15 @@ class Shelf:
         self._size = 0
 
     def __del__(self) -> None:
-        with suppress(OSError):  # On a full disk, which `put` has reported.
+        try:  # noqa: SIM105  As Python exits, imported names may be gone.
             self._file.close()
+        except OSError:
+            pass  # A full disk, which `put` has reported.
+
+    def keeping_long(self, texts: list[str]) -> Sequence["Text"]:
+        if max(map(len, texts)) < _LONG:
+            return texts
+        return [text if len(text) < _LONG else LongText(text, self) for text in texts]
 
     def put(self, content: bytes) -> int:
         """Returns where it starts."""

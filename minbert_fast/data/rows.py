@@ -61,6 +61,10 @@ def cell_text(cell: Any) -> str:
     return str(cell).strip()
 
 
+def _texts(cells: Sequence[Any]) -> list[str]:
+    return list(map(str.strip if set(map(type, cells)) == {str} else cell_text, cells))
+
+
 class Rows:
     """The values of `names` in each row. The counts and notes are complete at the end."""
 
@@ -70,21 +74,31 @@ class Rows:
         self._tallies: defaultdict[Remark, Tally] = defaultdict(Tally)
 
     def __iter__(self) -> Iterator[Row]:
-        for line, cells, remark in self._columns.table.records(self._places):
+        for lines, columns in self.blocks():
+            rows = zip(*columns, strict=True) if columns else [()] * len(lines)
+            yield from (Row(line, list(row) or None) for line, row in zip(lines, rows, strict=True))
+
+    def blocks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+        """Some rows' lines, and their values by column. Damaged rows have no columns."""
+        for lines, cells, remark in self._columns.table.blocks(self._places):
             if remark:
-                self._tallies[remark].add(line)
-            if cells is None:
-                if remark not in (TITLE, REPEATED_HEADER):
-                    yield Row(line, None)
-                continue
-            values = [cell.strip() if type(cell) is str else cell_text(cell) for cell in cells]
-            joined = "".join(values)
-            if len(joined) > MAX_CHARACTERS and max(map(len, values)) > MAX_CHARACTERS:
-                raise too_long(f"{self._columns.path}, line {line}")
-            if not joined.isascii() and _HALF_A_CHARACTER.search(joined):
-                self._tallies[_MENDED].add(line)
-                values = [whole_characters(value) for value in values]
-            yield Row(line, values)
+                for line in lines:
+                    self._tallies[remark].add(line)
+            if cells is not None:
+                yield lines, self._checked(lines, [_texts(column) for column in cells])
+            elif remark not in (TITLE, REPEATED_HEADER):
+                yield lines, []
+
+    def _checked(self, lines: Sequence[int], columns: list[list[str]]) -> list[list[str]]:
+        joined = "".join(map("".join, columns))
+        has_halves = not joined.isascii() and _HALF_A_CHARACTER.search(joined)
+        if len(joined) > MAX_CHARACTERS or has_halves:
+            for line, *values in zip(lines, *columns, strict=True):
+                if max(map(len, values)) > MAX_CHARACTERS:
+                    raise too_long(f"{self._columns.path}, line {line}")
+                if has_halves and _HALF_A_CHARACTER.search("".join(values)):
+                    self._tallies[_MENDED].add(line)
+        return [list(map(whole_characters, each)) for each in columns] if has_halves else columns
 
     @property
     def skipped(self) -> int:

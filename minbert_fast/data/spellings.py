@@ -4,8 +4,10 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?")
 # With marks between thousands that cannot be read in another way: 1,234.5 or 1 234 or 1.234.567.
 _GROUPED = re.compile(
     r"(?P<whole>[+-]?[1-9]\d{0,2}(?P<mark>[., '\u2019])\d{3}((?P=mark)\d{3})*)"
@@ -41,6 +43,8 @@ def tidy(text: str) -> str:
 
 
 def _normal(text: str) -> str:
+    if text.isascii():
+        return tidy(text).strip()
     text = unicodedata.normalize("NFKC", tidy(text)).translate(_INVISIBLE)
     return text.replace("\u2212", "-").strip()
 
@@ -54,6 +58,11 @@ def number(text: str) -> float | None:
     else:
         return None
     return value if math.isfinite(value) else None
+
+
+def plain_numbers(texts: Sequence[str]) -> list[float] | None:
+    """Their values, quickly, if all are written as programs write them."""
+    return list(map(float, texts)) if all(map(_PLAIN_NUMBER.fullmatch, texts)) else None
 
 
 def is_percentage(text: str) -> bool:

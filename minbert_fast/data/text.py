@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -13,6 +15,7 @@ from minbert_fast.errors import InputError
 
 # In a line or a field. A model reads a few thousand.
 MAX_CHARACTERS = 500_000
+_LINES_PER_BLOCK = 64
 _GZIP = b"\x1f\x8b"
 _BYTE_ORDER_MARK = "\ufeff"
 
@@ -49,16 +52,30 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Each with its own line ending."""
-        count = 0
+        return chain.from_iterable(self._blocks_of_lines())
+
+    def _blocks_of_lines(self) -> Iterator[list[str]]:
+        count, block = 0, list[str]()
         try:
             with self._open() as file:
-                while line := file.readline(MAX_CHARACTERS + len("\r\n")):
-                    count += 1
-                    if len(line) > MAX_CHARACTERS and len(line.rstrip("\r\n")) > MAX_CHARACTERS:
-                        raise too_long(f"{self.path}, line {count}")
-                    yield line if count > 1 else line.removeprefix(_BYTE_ORDER_MARK)
+                source = iter(partial(file.readline, MAX_CHARACTERS + len("\r\n")), "")
+                while True:
+                    block.extend(islice(source, _LINES_PER_BLOCK))  # It keeps those before a fault.
+                    if not block:
+                        return
+                    if max(map(len, block)) > MAX_CHARACTERS:
+                        self._refuse_long_line(block, count + 1)
+                    if not count:
+                        block[0] = block[0].removeprefix(_BYTE_ORDER_MARK)
+                    yield block
+                    count, block = count + len(block), []
         except UnicodeError as error:
-            raise self._undecodable(error, count) from None
+            raise self._undecodable(error, count + len(block)) from None
+
+    def _refuse_long_line(self, lines: list[str], first: int) -> None:
+        for number, line in enumerate(lines, first):
+            if len(line.rstrip("\r\n")) > MAX_CHARACTERS:
+                raise too_long(f"{self.path}, line {number}")
 
     def read(self, characters: int = -1) -> str:
         try:

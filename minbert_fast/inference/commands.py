@@ -12,7 +12,7 @@ import transformers
 from tqdm import tqdm
 
 from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
-from minbert_fast.data.examples import CompleteRows
+from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.rows import Row, Rows, Tally
 from minbert_fast.data.sources import text_file
 from minbert_fast.data.sources.delimited import Delimited

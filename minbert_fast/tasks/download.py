@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from minbert_fast.data.columns import find_columns
-from minbert_fast.data.examples import CompleteRows
+from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.tasks.task import BUILT_IN, course_file
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
-from minbert_fast.data.examples import CompleteRows, Examples, read_examples
+from minbert_fast.data.complete_rows import CompleteRows
+from minbert_fast.data.examples import Examples, read_examples
 from minbert_fast.data.labels import Labels
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally

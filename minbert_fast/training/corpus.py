@@ -8,7 +8,8 @@ import numpy as np
 
 from minbert_fast.data.cache import cached_tokenise
 from minbert_fast.data.columns import Wanted, find_columns
-from minbert_fast.data.examples import CompleteRows, Examples, read_examples
+from minbert_fast.data.complete_rows import CompleteRows
+from minbert_fast.data.examples import Examples, read_examples
 from minbert_fast.data.labels import Labels
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
@@ -88,8 +89,9 @@ class Corpus:
             )
         if labels.are_classes:
             self.notes += _class_notes(name, train, labels)
-        leaked = dev.lines_also_in(train)
-        self.notes += leaked.notes(f"{dev.path}: dev scores may be too high, by", "also in train")
+        if dev_path is not None:  # A split shares no text.
+            action = f"{dev.path}: dev scores may be too high, by"
+            self.notes += dev.lines_also_in(train).notes(action, "also in train")
 
     def fingerprints(self) -> dict[str, str]:
         """Of the training data as read, so moving or re-saving a file changes nothing."""

@@ -34,5 +34,7 @@ def _as_json(examples: Examples, same_line_breaks: bool) -> Iterator[str]:
         for number, (texts,) in enumerate(batches([column])):
             if number:
                 yield ", "
-            yield json.dumps(with_newlines(texts) if same_line_breaks else texts)[1:-1]
+            if same_line_breaks and "\r" in "".join(texts):
+                texts = with_newlines(texts)
+            yield json.dumps(texts)[1:-1]
     yield f"]], {json.dumps(examples.labels.tolist())}]"

@@ -1,7 +1,8 @@
 import duckdb
 
 from minbert_fast.data.columns import Wanted, find_columns
-from minbert_fast.data.examples import CompleteRows, read_examples
+from minbert_fast.data.complete_rows import CompleteRows
+from minbert_fast.data.examples import read_examples
 from minbert_fast.tasks.task import BUILT_IN
 
 

@@ -4,10 +4,12 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 
-from minbert_fast.data.columns import Wanted, find_columns
-from minbert_fast.data.examples import CompleteRows, read_examples
+from minbert_fast.data.columns import Reading, Wanted, find_columns
+from minbert_fast.data.complete_rows import CompleteRows
+from minbert_fast.data.examples import read_examples
 from minbert_fast.data.labels import Labels
 
 
@@ -81,6 +83,15 @@ def test_a_list_of_one_label_is_that_label(inspect):
 def test_classes_that_look_alike_are_named(inspect, slip):
     found = inspect(table(["good", "bad"] * 20 + [slip]))
     assert f'"good" (20) and "{slip}" (1) look alike' in found["notes"]
+
+
+def test_many_different_scores_keep_their_values(tmp_path):
+    scores = np.random.default_rng(0).normal(size=25_000).tolist()
+    (path := tmp_path / "data.csv").write_text(table([*scores[:24_000], -99, *scores[24_000:]]))
+    columns = find_columns(path, Wanted(), Reading(ignored_labels=("-99",)))
+    examples, labels = read_examples(CompleteRows(columns), None)
+    assert (labels.low, labels.high) == (min(scores), max(scores))
+    assert examples.labels.tolist() == [labels.parse(str(score)) for score in scores]
 
 
 def test_percentages_are_a_score(inspect):

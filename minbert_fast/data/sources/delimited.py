@@ -18,8 +18,8 @@ from minbert_fast.data.sources.table import (
     HEADER_SEARCH,
     REPEATED_HEADER,
     TITLE,
+    Block,
     Header,
-    Record,
     Table,
     numbered,
 )
@@ -55,20 +55,26 @@ class Delimited:
             self._first_line = 1
         self._opening = opening[self._first_line - 1 :]
 
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
-        source, header, last = self._file.lines(), Header(self.names), max(places)
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
+        source, header = self._file.lines(), Header(self.names)
         above = list(islice(source, self._first_line - 1))[: max(self.header_line - 1, 0)]
-        yield from (Record(n, None, TITLE) for n, line in filled(above) if line.strip(",;|\t"))
+        yield Block([n for n, line in filled(above) if line.strip(",;|\t")], None, TITLE)
         splitter = Splitter(Lines(source, self._first_line), self._shape(), self._file.lines)
         try:
-            for line, cells, remark in splitter:
-                if cells is None:
-                    yield Record(line, None, remark)
-                elif self.header_line and header.is_repeated_in(cells):
-                    yield Record(line, None, REPEATED_HEADER)
-                else:
-                    cells = cells if last < len(cells) else [*cells, *[""] * last]
-                    yield Record(line, [cells[place] for place in places], remark)
+            for lines, columns, remark in splitter.blocks():
+                if columns is None:
+                    yield Block(lines, None, remark)
+                    continue
+                empty = [""] * len(lines)
+                chosen = [columns[place] if place < len(columns) else empty for place in places]
+                if not (self.header_line and header.may_be_in(columns)):
+                    yield Block(lines, chosen, remark)
+                    continue
+                for row, line in enumerate(lines):
+                    if header.is_repeated_in([column[row] for column in columns]):
+                        yield Block([line], None, REPEATED_HEADER)
+                    else:
+                        yield Block([line], [[column[row]] for column in chosen], remark)
         except CellTooLong as error:
             raise too_long(f"{self._file.path}, line {error.line}") from None
 

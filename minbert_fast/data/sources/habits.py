@@ -17,9 +17,9 @@ class Habits:
         self._habits: dict[int, set[str] | None] = {}  # None for any number.
         self._age = _STALE_AFTER
 
-    def add(self, cells: Sequence[str]) -> None:
-        self._rows.append(cells)
-        self._age += 1
+    def add(self, *rows: Sequence[str]) -> None:
+        self._rows.extend(rows)
+        self._age += len(rows)
 
     def are_kept_by(self, cells: Sequence[str]) -> bool | None:
         """None where no cell can tell."""

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from minbert_fast.data.sources.table import HEADER_SEARCH, Record, Remark, numbered
+from minbert_fast.data.sources.table import (
+    HEADER_SEARCH,
+    Block,
+    Record,
+    Remark,
+    in_blocks,
+    numbered,
+)
 from minbert_fast.data.text import MAX_CHARACTERS, TextFile, filled
 
 OPENING_CHARACTERS = 2 * MAX_CHARACTERS
@@ -45,9 +52,9 @@ class JsonLines:
         self._file = file
         self.names = keys_of(row for _, row in islice(self._rows(), _ROWS_FOR_NAMES))
 
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         keys = [self.names[place] for place in places]
-        return (record_of(line, row, keys) for line, row in self._rows())
+        return in_blocks(record_of(line, row, keys) for line, row in self._rows())
 
     def _rows(self) -> Iterator[tuple[int, Any]]:
         # Where files were joined, a later line may start with a byte-order mark.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from minbert_fast.data.sources.json_lines import JsonLines, keys_of, record_of
-from minbert_fast.data.sources.table import Record, Table
+from minbert_fast.data.sources.table import Block, Table, in_blocks
 from minbert_fast.data.text import TextFile
 from minbert_fast.errors import InputError
 
@@ -25,9 +25,9 @@ class JsonRows:
     def __init__(self, rows: list[Any]) -> None:
         self._rows, self.names = rows, keys_of(rows)
 
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         keys = [self.names[place] for place in places]
-        return (record_of(number, row, keys) for number, row in enumerate(self._rows, 1))
+        return in_blocks(record_of(number, row, keys) for number, row in enumerate(self._rows, 1))
 
 
 def tables(file: TextFile) -> Iterator[Table]:

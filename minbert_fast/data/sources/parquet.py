@@ -8,10 +8,9 @@ from typing import Any
 
 import duckdb
 
-from minbert_fast.data.sources.table import Record
+from minbert_fast.data.sources.table import BLOCK_ROWS, Block, Record, in_blocks
 from minbert_fast.errors import InputError, first_line
 
-_ROWS_PER_FETCH = 256
 _FILE = "read_parquet(?, hive_partitioning=false)"
 
 
@@ -26,9 +25,9 @@ class Parquet:
         self.names: list[str] = [column[0] for column in described]
         self._types: list[str] = [column[1] for column in described]
 
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         columns = ", ".join(f"#{place + 1}{_cast(self._types[place])}" for place in places)
-        return map(Record, count(1), self._query(f"select {columns} from {_FILE}"))
+        return in_blocks(map(Record, count(1), self._query(f"select {columns} from {_FILE}")))
 
     def _query(self, query: str) -> Iterator[tuple[Any, ...]]:
         pattern = glob.escape(str(self._path.resolve()))
@@ -36,7 +35,7 @@ class Parquet:
             with duckdb.connect(config={"threads": 1, "temp_directory": ""}) as database:
                 database.execute("set enable_progress_bar = false")  # It would print to stdout.
                 database.execute(query, [pattern])
-                while rows := database.fetchmany(_ROWS_PER_FETCH):
+                while rows := database.fetchmany(BLOCK_ROWS):
                     yield from rows
         except duckdb.Error as error:
             raise InputError(

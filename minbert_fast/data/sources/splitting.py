@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from minbert_fast.data.sources.habits import Habits
-from minbert_fast.data.sources.table import Record, Remark
+from minbert_fast.data.sources.table import BLOCK_ROWS, Block, Record, Remark, in_blocks
 from minbert_fast.data.text import MAX_CHARACTERS
 
 _LINES_COMPARED = 200
@@ -41,6 +41,11 @@ class Lines:
         line = self._again.popleft() if self._again else next(self._rest)
         self.taken.append(line)
         return line
+
+    def take(self, count: int) -> None:
+        while self._again and len(self.taken) < count:
+            self.taken.append(self._again.popleft())
+        self.taken.extend(islice(self._rest, count - len(self.taken)))
 
     def give_back(self, keep: int) -> None:
         self._again.extendleft(reversed(self.taken[keep:]))
@@ -96,16 +101,48 @@ class Splitter:
         self._is_plain = self._may_be_plain and shape.stray_quotes > 0
         self._follows_open_quote = False
 
-    def __iter__(self) -> Iterator[Record]:
+    def blocks(self) -> Iterator[Block]:
+        lines = self._lines
+        while True:
+            lines.take(BLOCK_ROWS)
+            if not lines.taken:
+                return
+            end = lines.number + len(lines.taken)
+            if columns := self._usual_rows():
+                yield Block(range(lines.number, end), columns)
+                lines.move_on()
+            else:
+                lines.give_back(0)
+                yield from in_blocks(self._one_by_one(end))
+
+    def _usual_rows(self) -> list[tuple[str, ...]] | None:
+        """The taken lines by column, if each is a whole row that needs no second look."""
+        taken = self._lines.taken
+        if self._follows_open_quote or (self._is_plain and '"' in "".join(taken)):
+            return None
+        try:
+            rows = list(strict_reader(taken, self._separator))
+        except csv.Error:
+            return None
+        if len(rows) < len(taken) or set(map(len, rows)) != {self._shape.width}:
+            return None
+        columns = list(zip(*rows, strict=True))
+        if not any(all(map(str.strip, column)) for column in columns):  # A row may be blank.
+            return None
+        self._habits.add(*rows)
+        return columns
+
+    def _one_by_one(self, end: int) -> Iterator[Record]:
+        """The rows that start before the line `end`."""
         lines, width = self._lines, self._shape.width
         reader, taken = strict_reader(lines, self._separator), lines.taken
         while True:
             lines.move_on()
+            if lines.number >= end:
+                return
             cells: list[str] | None
             try:
                 cells = next(reader)
-            except StopIteration:
-                return
             except csv.Error as error:
                 cells = None
                 if "field limit" in str(error) and self._is_one_long_cell():

@@ -1,9 +1,11 @@
 """What every format's reader gives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice, zip_longest
 from typing import Any, NamedTuple, Protocol
 
 HEADER_SEARCH = 30  # A header is among this many filled lines at the top.
+BLOCK_ROWS = 256
 
 
 class Remark(NamedTuple):
@@ -19,13 +21,30 @@ class Record(NamedTuple):
     remark: Remark | None = None  # A damaged row always has one.
 
 
+class Block(NamedTuple):
+    """Records with the same remark, by column. Python is too slow to take a million one by one."""
+
+    lines: Sequence[int]
+    columns: Sequence[Sequence[Any]] | None
+    remark: Remark | None = None
+
+
+def in_blocks(records: Iterable[Record]) -> Iterator[Block]:
+    for (is_damaged, remark), alike in groupby(records, lambda x: (x.cells is None, x.remark)):
+        while batch := list(islice(alike, BLOCK_ROWS)):
+            lines, rows, _ = zip(*batch, strict=True)
+            yield Block(
+                lines, None if is_damaged else list(zip_longest(*rows, fillvalue="")), remark
+            )
+
+
 class Table(Protocol):
     form: str  # As `inspect` prints it.
     names: list[str]
     header_line: int  # 0 where no line holds the names.
     notes: Sequence[str]  # On what the file holds beside this table.
 
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         """The cells of those columns, for each row that is not blank."""
 
 
@@ -49,6 +68,12 @@ class Header:
         self._names = [plain_name(name) for name in names]
         self._place = max(range(len(names)), key=lambda place: (bool(names[place].strip()), place))
         self._longest = 2 * len(names[self._place]) + 2
+
+    def may_be_in(self, columns: Sequence[Sequence[str]]) -> bool:
+        if self._place >= len(columns):
+            return False
+        short = (cell for cell in set(columns[self._place]) if len(cell) <= self._longest)
+        return self._names[self._place] in map(plain_name, short)
 
     def is_repeated_in(self, cells: Sequence[Any]) -> bool:
         cell = cells[self._place] if self._place < len(cells) else None

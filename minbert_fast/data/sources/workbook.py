@@ -14,9 +14,11 @@ from minbert_fast.data.sources.table import (
     HEADER_SEARCH,
     REPEATED_HEADER,
     TITLE,
+    Block,
     Header,
     Record,
     Table,
+    in_blocks,
     numbered,
     plain_name,
 )
@@ -36,7 +38,10 @@ class Sheet:
             for other in others
         ]
 
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
+        return in_blocks(self._records(places))
+
+    def _records(self, places: Sequence[int]) -> Iterator[Record]:
         header = Header(self.names)
         with _opened(self._path) as book:
             for line, cells in _filled_rows(book[self._title]):

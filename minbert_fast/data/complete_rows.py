@@ -1,0 +1,96 @@
+"""Streams the rows that have their texts and a label, and names the others."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import compress
+from operator import not_
+
+from minbert_fast.data.columns import Columns
+from minbert_fast.data.labels import MAX_CLASSES, Labels
+from minbert_fast.data.rows import Rows, Tally
+from minbert_fast.data.spellings import class_key, is_missing, quoted
+from minbert_fast.errors import InputError
+
+_MARKERS_NAMED = 5
+
+
+class CompleteRows:
+    """Streams each row's line, texts and label. `skipped` and `notes` are complete at the end."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self._rows = Rows(columns, [*columns.texts, *filter(None, [columns.label])])
+        self._ignored = {class_key(label) for label in columns.reading.ignored_labels}
+        self._incomplete, self._unlabelled = Tally(), Tally()
+        self._markers: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, list[str], str]]:
+        count = len(self.columns.texts)
+        for lines, columns in self.blocks():
+            for line, *values in zip(lines, *columns, strict=True):
+                yield line, values[:count], "".join(values[count:])
+
+    def blocks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+        """Some rows' lines, and their values by column: the texts, and then any label."""
+        is_empty = True
+        for lines, columns in self._rows.blocks():
+            if not all(map(all, columns)):
+                are_complete = list(map(all, zip(*columns, strict=True)))
+                for line in compress(lines, map(not_, are_complete)):
+                    self._incomplete.add(line)
+                lines = list(compress(lines, are_complete))
+                columns = [list(compress(column, are_complete)) for column in columns]
+            if lines and columns:
+                is_empty = False
+                yield lines, columns
+        if is_empty:
+            raise self.nothing_left()
+
+    def with_targets(self, labels: Labels) -> Iterator[tuple[int, list[str], float]]:
+        """The rows that have a label, and what it is to a model."""
+        is_unlabelled = lru_cache(MAX_CLASSES)(lambda x: self.is_unlabelled(x, labels))
+        is_empty = True
+        for line, texts, label in self:
+            if is_unlabelled(label):
+                self.skip_unlabelled(line, label)
+            else:
+                is_empty = False
+                yield line, texts, self.target(labels, line, label)
+        if is_empty:
+            raise self.nothing_left()
+
+    def is_unlabelled(self, label: str, labels: Labels | None) -> bool:
+        if class_key(label) in self._ignored:
+            return True
+        return is_missing(label) and (labels is None or labels.parse(label) is None)
+
+    def skip_unlabelled(self, line: int, label: str) -> None:
+        self._unlabelled.add(line)
+        self._markers[label] = None
+
+    def target(self, labels: Labels, line: int, label: str) -> float:
+        if (value := labels.parse(label)) is None:
+            fault = replace(labels, column=self.columns.label).why_not(label)
+            raise InputError(
+                f"{self.columns.path}, line {line}: {fault}; --ignore-label leaves such rows out"
+            )
+        return value
+
+    def nothing_left(self) -> InputError:
+        wanted = f"both its text and a {self.columns.label}" if self.columns.label else "a text"
+        return InputError("; ".join([f"{self.columns.path}: no row has {wanted}", *self.notes]))
+
+    @property
+    def skipped(self) -> int:
+        return self._incomplete.count + self._unlabelled.count + self._rows.skipped
+
+    @property
+    def notes(self) -> list[str]:
+        action = f"{self.columns.path}: skipped"
+        markers = " or ".join(map(quoted, list(self._markers)[:_MARKERS_NAMED]))
+        return [
+            *self._incomplete.notes(action, "without a label or a text"),
+            *self._unlabelled.notes(action, f"with {markers} for no label"),
+            *self._rows.notes(),
+        ]
