@@ -21,6 +21,7 @@ from minbert_fast.ops.norm_module import FusedLayerNorm
 
 _GELU = transformers.activations.GELUActivation
 _LINEAR, _NORM = (nn.Linear,), (nn.LayerNorm, FusedLayerNorm)
+_WITH_BIAS = _LINEAR + _NORM
 _OUTPUT = {"dense": _LINEAR, "LayerNorm": _NORM, "dropout": (nn.Dropout,)}
 _TABLES = ("word_embeddings", "position_embeddings", "token_type_embeddings")
 # Each part's children. A string is a part of the family's own, such as BertLayer for "Layer".
@@ -59,12 +60,12 @@ def unrecognised(bert: Any) -> str | None:
 
 def is_hooked(module: nn.Module) -> bool:
     members = vars(module)
-    return "forward" in members or any(
-        getattr(hook, "__name__", "") not in _HARMLESS_HOOKS
-        or not hook.__module__.startswith("transformers.")
-        for hooks in _HOOKS
-        for hook in members[hooks].values()
-    )
+    for hooks in _HOOKS:
+        for hook in members[hooks].values():
+            is_harmless = getattr(hook, "__name__", "") in _HARMLESS_HOOKS
+            if not (is_harmless and hook.__module__.startswith("transformers.")):
+                return True
+    return "forward" in members
 
 
 def is_patched(module: nn.Module, method: str = "forward") -> bool:
@@ -99,7 +100,7 @@ def _is_defined_as(function: Any, module: str, name: str) -> bool:
 
 def _children_reason(prefix: str, module: Any, expected: dict[str, Any]) -> str | None:
     for name, kinds in expected.items():
-        child = module._modules.get(name) or getattr(module, name, None)
+        child = module._modules[name] if name in module._modules else getattr(module, name, None)
         if reason := _module_reason(prefix + name, child, kinds):
             return reason
     return None
@@ -132,7 +133,7 @@ def _leaf_reason(name: str, module: Any) -> str | None:
     if type(module) is nn.Embedding:
         if module.sparse or module.max_norm or module.scale_grad_by_freq:
             return f"{name} sets sparse, max_norm or scale_grad_by_freq"
-    elif type(module) in _LINEAR + _NORM and module.bias is None:
+    elif type(module) in _WITH_BIAS and module.bias is None:
         return f"{name} has no bias"
     for key, tensor in module._parameters.items():
         if tensor is not None and not modes.is_plain(tensor):
@@ -154,15 +155,14 @@ def _attention_reason(bert: Any) -> str | None:
     functions = set()
     for index, layer in enumerate(bert.encoder.layer):
         attention = layer.attention.self
-        if attention.is_causal or getattr(attention.config, "is_causal", False):
+        config = attention.config
+        if attention.is_causal or vars(config).get("is_causal"):
             return f"layer {index}'s attention is causal"
         if attention.attention_head_size > MAX_HEAD_SIZE:
             return f"its head size is above {MAX_HEAD_SIZE}"
         if not math.isclose(attention.scaling, attention.attention_head_size**-0.5):
             return f"layer {index}'s attention has its own scaling"
-        functions.add(
-            (type(attention).__module__, attention.config._attn_implementation or "eager")
-        )
+        functions.add((type(attention).__module__, config._attn_implementation or "eager"))
     for source, name in functions:
         if not _is_stock_attention(sys.modules[source], name):
             return f"its attention, {name}, is not transformers' own"
