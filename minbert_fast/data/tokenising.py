@@ -1,6 +1,6 @@
 """Turns texts into token arrays, at the tokenizer's speed and in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -60,7 +60,8 @@ def _by_back_end(tokenizer: Any, columns: list[list[str]], max_length: int) -> S
     tokenizer("", truncation=True, max_length=max_length)
     rows = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
     encodings = tokenizer.backend_tokenizer.encode_batch_fast(rows)
-    ids, types = [each.ids for each in encodings], [each.type_ids for each in encodings]
+    # Each list is dropped as soon as it is copied. Kept, they would set off the garbage collector.
+    ids, types = (each.ids for each in encodings), (each.type_ids for each in encodings)
     return _sequences(ids, types, [bool(each.overflowing) for each in encodings])
 
 
@@ -76,11 +77,12 @@ def _by_calling(tokenizer: Any, columns: list[list[str]], max_length: int) -> Se
     return _sequences(encoded.input_ids, encoded.token_type_ids, cut)
 
 
-def _sequences(ids: list[list[int]], types: list[list[int]], cut: list[bool]) -> Sequences:
-    lengths = np.fromiter(map(len, ids), np.int64)
+def _sequences(ids: Iterable[list[int]], types: Iterable[list[int]], cut: list[bool]) -> Sequences:
+    kinds = list(map(bytes, types))
+    lengths = np.fromiter(map(len, kinds), np.int64)
     return Sequences(
         np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum()),
-        np.fromiter(chain.from_iterable(types), np.int8, lengths.sum()),
+        np.frombuffer(b"".join(kinds), np.int8),
         lengths,
         np.array(cut),
     )
