@@ -33,16 +33,19 @@ read = time.perf_counter()
 tokens = [tokeniser.inputs(each["pairs"], separate=False) for each in (corpus.train, corpus.dev)]
 print(f"{read - started:.1f} | {time.perf_counter() - read:.1f}", end="")
 """
-# The least that any program could spend: the Rust tokenizer, with its results thrown away.
-_TOKENIZER_ALONE = """
-import csv, sys, time, transformers
+# The least that any program could spend: `csv.reader` and the Rust tokenizer, keeping nothing.
+_LIBRARIES_ALONE = """
+import collections, csv, sys, time, transformers
 name = "google-bert/bert-base-uncased"
 encode = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.encode_batch_fast
+started = time.perf_counter()
+collections.deque(csv.reader(open(sys.argv[1], newline="")), maxlen=0)
+reading = time.perf_counter() - started
 pairs = [(row[1], row[2]) for row in csv.reader(open(sys.argv[1], newline=""))]
 started = time.perf_counter()
 for start in range(0, len(pairs), 4096):
     encode(pairs[start : start + 4096])
-print(f"{time.perf_counter() - started:.1f}", end="")
+print(f"{reading:.1f} | {time.perf_counter() - started:.1f}", end="")
 """
 _TINY_MODEL = """
 import sys, transformers
@@ -97,8 +100,8 @@ def load(folder: Path) -> None:
             peak = run([sys.executable, "-c", _LOAD, path], printed)
             size = path.stat().st_size / 1e6
             print(f"| {count:,} | {size:.0f} | {cache} | {printed.read_text()} | {peak} |")
-        run([sys.executable, "-c", _TOKENIZER_ALONE, path], printed)
-        print(f"| {count:,} | | the tokenizer alone | | {printed.read_text()} | |", flush=True)
+        run([sys.executable, "-c", _LIBRARIES_ALONE, path], printed)
+        print(f"| {count:,} | | the libraries alone | {printed.read_text()} | |", flush=True)
 
 
 def documents(folder: Path) -> None:

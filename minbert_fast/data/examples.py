@@ -3,7 +3,7 @@
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -74,8 +74,7 @@ def read_examples(
     spellings: list[str] = []
     first_lines: dict[str, int] = {}
     for numbers, (*columns, found) in rows.blocks():
-        telling = _extremes(rows, found) if len(first_lines) > 2 * MAX_CLASSES else None
-        for row in telling or range(len(found)):
+        for row in _telling_rows(rows, found, first_lines):
             line, label = numbers[row], found[row]
             if label not in first_lines:
                 first_lines[label] = line
@@ -118,12 +117,16 @@ def read_examples(
     return examples.take(np.flatnonzero(~np.isnan(encoded))) if unlabelled else examples, labels
 
 
-def _extremes(rows: CompleteRows, spellings: list[str]) -> list[int] | None:
-    """Among too many labels for classes, only the lowest and highest plain numbers need a look."""
-    values = plain_numbers(spellings)
-    if values is None or {*values} & {*map(score, rows.columns.reading.ignored_labels)}:
-        return None
-    return sorted(values.index(extreme) for extreme in (min(values), max(values)))
+def _telling_rows(rows: CompleteRows, spellings: list[str], seen: Collection[str]) -> Sequence[int]:
+    """Those of a block whose labels may say something new about the column."""
+    if all(label in seen for label in set(spellings)):
+        return []
+    # With too many for classes, only the lowest and the highest of plain numbers matter.
+    if len(seen) > 2 * MAX_CLASSES and (values := plain_numbers(spellings)):
+        ignored = map(score, rows.columns.reading.ignored_labels)
+        if set(values).isdisjoint(ignored):
+            return sorted(values.index(extreme) for extreme in (min(values), max(values)))
+    return range(len(spellings))
 
 
 def _unlabelled(rows: CompleteRows, spellings: Collection[str], labels: Labels | None) -> set[str]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from minbert_fast.data.examples import Examples
-from minbert_fast.data.tokenising import batches
 
 _DIGITS = 16
+_TEXTS_PER_PIECE = 256
 
 
 def of(content: Any) -> str:
@@ -31,10 +31,10 @@ def with_newlines(texts: list[str]) -> list[str]:
 def _as_json(examples: Examples, same_line_breaks: bool) -> Iterator[str]:
     for index, column in enumerate(examples.texts):
         yield "], [" if index else "[[["
-        for number, (texts,) in enumerate(batches([column])):
-            if number:
-                yield ", "
-            if same_line_breaks and "\r" in "".join(texts):
-                texts = with_newlines(texts)
-            yield json.dumps(texts)[1:-1]
+        for start in range(0, len(column), _TEXTS_PER_PIECE):
+            texts = column[start : start + _TEXTS_PER_PIECE]
+            piece = json.dumps(texts, default=str)
+            if same_line_breaks and "\\r" in piece:
+                piece = json.dumps(with_newlines(list(map(str, texts))))
+            yield f", {piece[1:-1]}" if start else piece[1:-1]
     yield f"]], {json.dumps(examples.labels.tolist())}]"
