@@ -5,7 +5,10 @@ NATIVE_SOURCES := $(wildcard csrc/*/*)
 
 export PATH := $(VENV)/bin:$(PATH)
 
-.PHONY: install train test lint bench gpu-check
+# Two workers, each with whole files, as a file's tests share their fixtures.
+PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: install train test test-quick lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -13,8 +16,11 @@ train: install
 	$(VENV)/bin/deepspeed train.py --config configs/ds.json
 
 test: install
-	$(VENV)/bin/pytest
+	$(PYTEST)
 	$(VENV)/bin/pytest benchmarks --size tiny --quiet --benchmark-quiet --output "$$(mktemp -d)"
+
+test-quick: install
+	$(PYTEST) --quiet -m "not slow and not large and not gpu"
 
 bench: install
 	$(VENV)/bin/pytest benchmarks

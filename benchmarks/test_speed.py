@@ -20,4 +20,6 @@ def test_against_a_peer(benchmark: Any, results: Results, case: Case, peer: str)
     results.duels.append(duel)
     # pytest-benchmark's own figure is a whole turn, in which a fast kernel runs many times.
     benchmark.extra_info.update(seconds=median(duel.ours.seconds), faster_by=median(duel.ratios))
-    assert min(duel.ratios) > 0
+    # A ratio pairs the two sides' turns, and pytest-benchmark must have timed each of ours.
+    assert len(duel.ours.seconds) == len(duel.theirs.seconds) == benchmark.stats["rounds"]
+    assert sum(duel.ours.seconds) <= benchmark.stats["total"]

@@ -1,9 +1,15 @@
 import os
 import re
 
+# Workers share the cores. OpenMP's idle threads would spin, and take them from each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import settings
+
+from tests import needs
 
 # Triton reads this when a kernel is defined, so it must be set before any is imported.
 if not torch.cuda.is_available():
@@ -20,7 +26,7 @@ def pytest_make_collect_report(collector):
     optional = "deepspeed|duckdb|openpyxl|pandas|hjson|pydantic|tensorboard|datasets|peft"
     optional += "|sentence_transformers"
     pattern = rf"ModuleNotFoundError: .*\b({optional})\b"
-    if report.failed and (absent := re.search(pattern, str(report.longrepr))):
+    if report.failed and not needs.is_ci() and (absent := re.search(pattern, str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {absent[1]}")
     return report
 

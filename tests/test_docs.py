@@ -10,6 +10,7 @@ import pytest
 
 from minbert_fast import Predictor
 from minbert_fast.errors import InputError
+from tests import needs
 from tests.inference.saved import save_untrained
 from tests.models import BERT_BASE, ROOT, SAMPLE
 from tests.training.jobs import Run, launch
@@ -28,7 +29,7 @@ def test_the_python_example(tiny_bert):
 @pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
 @pytest.mark.parametrize("program", examples("switching.md", r"```python\n(.*?)```"))
 def test_a_switching_example(program, tiny_bert, tmp_path, monkeypatch):
-    pytest.importorskip("sentence_transformers")
+    needs.package("sentence_transformers")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(re.sub(r'"[\w-]+/(bert-base|all-MiniLM)[\w-]+"', repr(str(tiny_bert)), program), names)

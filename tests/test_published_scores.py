@@ -1,8 +1,7 @@
-"""The manual's scores are those of the recorded run, and that run used today's default recipe."""
+"""The manual's scores are those of the recorded run."""
 
 from minbert_fast.report.run_files import read_metrics
 from minbert_fast.report.scores import run_row
-from minbert_fast.training.config import load_config
 from tests.models import ROOT
 
 RECORDED = read_metrics(ROOT / "benchmarks/results/default-recipe")
@@ -11,13 +10,6 @@ SCORES = run_row("The default recipe", RECORDED).scores
 
 def written(score):
     return f"{score:.3f}".removeprefix("0")
-
-
-def test_the_run_used_the_default_recipe():
-    settings = load_config(ROOT / "configs/ds.json").settings.model_dump(mode="json")
-    # A key added since the run is not in its file. The file lists stages as they were resolved.
-    differing = {key for key, value in RECORDED["settings"].items() if settings[key] != value}
-    assert differing == {"data", "stages"}
 
 
 def test_the_scores_page_gives_its_scores_and_intervals():

@@ -2,13 +2,15 @@ import json
 import os
 import subprocess
 import sys
+from itertools import chain, repeat
+from types import SimpleNamespace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from minbert_fast.bench import duel, kernels, suite
-from minbert_fast.bench.case import Setup
+from minbert_fast.bench import duel, kernels, suite, timing
+from minbert_fast.bench.case import Case, Setup
 from minbert_fast.cli import app
 from minbert_fast.ops.cpu import gelu
 from tests.models import ROOT
@@ -41,14 +43,31 @@ def test_bench_prints_saves_draws_and_lists_missing_peers(tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_compiled_peers_compile_time_stands_apart(monkeypatch):
+def test_a_compiled_peer_compiles_once(monkeypatch):
     monkeypatch.setattr(Setup, "require_time_to_compile", lambda _: None)
     setup = Setup.on_this_machine("tiny")
     case = next(each for each in kernels.cases(setup) if each.subject == "bias + GELU, forward")
     compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    theirs = duel.run_duel(case, "torch.compile", setup).theirs
+    duel.run_duel(case, "torch.compile", setup)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiled + 1
-    assert theirs.warm_up_seconds > 0
+
+
+def test_a_slow_first_call_counts_as_warm_up_and_not_as_a_round(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def taking(first, later):
+        durations = chain([first], repeat(later))
+
+        def work():
+            clock.now += next(durations)
+
+        return lambda: work
+
+    case = Case("a case", None, taking(1, 1), {"a peer": taking(62, 2)})
+    result = duel.run_duel(case, "a peer", Setup.on_this_machine("tiny"))
+    assert (result.ours.warm_up_seconds, result.theirs.warm_up_seconds) == (0, 60)
+    assert result.ratios == [2]
 
 
 def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
@@ -108,7 +127,7 @@ def test_gpu_checks_commands_need_none_of_the_trainers_packages(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(hide)
 
     def printed(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "CI": ""}
         command = [sys.executable, "-m", *arguments]
         return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 

@@ -11,6 +11,7 @@ from minbert_fast.bench import forms, optimizers, steps
 from minbert_fast.bench.case import Setup
 from minbert_fast.bench.duel import Duel, Side
 from minbert_fast.bench.lengths import SST, Workload
+from tests import needs
 from tests.models import BERT_BASE, REAL_DATA, needs_real_data
 
 SETUP = Setup("tiny", torch.device("cpu"), torch.float32)
@@ -73,10 +74,8 @@ def test_grouped_batches_have_little_padding():
     ],
 )
 def test_batches_have_the_real_datas_tokens_and_padding(source, batch_size, path, columns):
-    try:
+    with needs.download(BERT_BASE):
         tokenizer = transformers.AutoTokenizer.from_pretrained(BERT_BASE)
-    except OSError:
-        pytest.skip(f"{BERT_BASE} does not download here")
     rng = np.random.default_rng(0)
     with (REAL_DATA / path).open(newline="") as file:
         rows = [row for row in csv.DictReader(file, delimiter="\t") if row[columns[-1]]][:20_000]

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from minbert_fast import accelerate
+from tests import needs
 from tests.encoder.pairs import TOLERANCE, assert_agree_at_full_size
 from tests.models import BERT_BASE
 
@@ -16,10 +17,8 @@ TEXTS = ["Yes.", "Angela flew from Nairobi to Oslo for the Red Cross.", "Is it f
 
 
 def downloaded(load, name, **options):
-    try:
+    with needs.download(name):
         return load(name, **options)
-    except OSError:
-        pytest.skip(f"{name} does not download here")
 
 
 def test_a_sentence_transformer(packed_calls):

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from minbert_fast import BertModel
 from minbert_fast.errors import InputError
+from tests import needs
 from tests.models import randomised, tiny_config
 
 
@@ -41,7 +42,7 @@ def test_stock_transformers_loads_what_we_save(weights, tmp_path):
 
 
 def test_the_public_imports_do_not_load_deepspeed():
-    pytest.importorskip("duckdb")  # Predictor's label rules come from the readers.
+    needs.package("duckdb")  # Predictor's label rules come from the readers.
     program = "from minbert_fast import *; import sys; print('deepspeed' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 

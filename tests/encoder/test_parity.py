@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minbert_fast import BertModel, accelerate
+from tests import needs
 from tests.backends import FP32, TARGETS
 from tests.encoder.pairs import (
     TOLERANCE,
@@ -43,10 +44,8 @@ def test_a_whole_model_on_every_back_end(target, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bert_base(device):
-    try:
+    with needs.download(BERT_BASE):
         stock = transformers.BertModel.from_pretrained(BERT_BASE).to(device)
-    except OSError:
-        pytest.skip(f"{BERT_BASE} does not download here")
     # Its file has a "bert." prefix, and calls LayerNorm's tensors gamma and beta.
     ours = BertModel.from_pretrained(BERT_BASE).to(device)
     inputs = transformers.AutoTokenizer.from_pretrained(BERT_BASE)(

@@ -12,6 +12,7 @@ import torch
 from typer.testing import CliRunner
 
 from minbert_fast.cli import app
+from tests import needs
 from tests.inference.saved import FILES, dev_examples
 from tests.models import REAL_DATA, SAMPLE, needs_real_data
 
@@ -37,7 +38,7 @@ def table(result):
 
 
 def test_evaluate_repeats_a_runs_own_scores(tiny_bert, tmp_path, monkeypatch):
-    pytest.importorskip("deepspeed")
+    needs.package("deepspeed")
     from tests.training.jobs import EXACT, Run
 
     monkeypatch.setattr("minbert_fast.report.page.write_page", lambda folder: None)

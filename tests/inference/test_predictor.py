@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from minbert_fast import Predictor
 from minbert_fast.errors import InputError, TruncationWarning
 from minbert_fast.inference.search import nearest
+from tests import needs
 from tests.inference.saved import SPECS, dev_examples, save_untrained
 
 TEXTS, _ = dev_examples("sst")
@@ -138,7 +139,7 @@ def test_the_runs_folder_points_to_its_model(model):
 
 
 def test_a_data_frame_gives_a_prediction_for_each_row(predictor):
-    pandas = pytest.importorskip("pandas")
+    pandas = needs.package("pandas")
     frame = pandas.DataFrame({"text": ["good", "bad", "a man"], "other": ["a", "a dog", "film"]})
     for task, table, rows in (
         ("sst", frame[["text"]], list(frame.text)),

@@ -16,6 +16,7 @@ from minbert_fast.cli import app
 from minbert_fast.errors import InputError
 from minbert_fast.inference.export import _EXAMPLE
 from minbert_fast.report.run_files import read_predictions
+from tests import needs
 from tests.models import SAMPLE, same_prediction, sample_rows
 from tests.training.jobs import EXACT, assert_refused
 from tests.training.plain import assert_trains_as_plain_pytorch
@@ -97,7 +98,7 @@ def test_six_tasks_train_as_in_plain_pytorch_and_keep_their_labels(run, tasks, r
 
 
 def test_exports_predict_in_the_users_labels(run, tasks, tmp_path):
-    pytest.importorskip("sentence_transformers")
+    needs.package("sentence_transformers")
     model = Predictor(run.but({"minbert.tasks": tasks}).train().output / "model")
     for name, task in tasks.items():
         exec(model.export(tmp_path / name, name), names := {})

@@ -9,6 +9,7 @@ import torch
 
 from minbert_fast.report.run_files import read_predictions
 from minbert_fast.tasks.ranking import ranking_loss
+from tests import needs
 from tests.models import ROOT
 from tests.training.jobs import EXACT, assert_same_run, launch
 from tests.training.overfitting import assert_keeps_the_best, overfitting
@@ -186,7 +187,7 @@ def test_bf16_follows_fp32_and_exports_its_master_weights(run, two_ranks, stage)
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bits_on_a_gpu_follow_fp32(run, precision):
-    pytest.importorskip("deepspeed")
+    needs.package("deepspeed")
     # A loss scale that starts low, so that no step is skipped.
     options = {"enabled": True} | ({"initial_scale_power": 8} if precision == "fp16" else {})
     ours = run.but(EXACT | {precision: options}, precision).train()
