@@ -15,10 +15,10 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.kinds import metrics
 from minbert_fast.report.run_files import read_metrics, read_predictions
 from minbert_fast.report.scores import ScoreRow, reported_row, run_row
-from minbert_fast.tasks import metrics
-from minbert_fast.tasks.task import BUILT_IN
 
 _CONFIGS = Path(__file__).parents[1] / "configs"
 SYSTEMS = {path.stem: path for path in sorted(_CONFIGS.glob("reports/*.json"))}

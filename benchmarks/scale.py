@@ -20,9 +20,9 @@ _COMMAND = (sys.executable, "-m", "minbert_fast")
 # What `train` does before its first step, apart from loading the model.
 _LOAD = """
 import sys, time
-from minbert_fast.tasks.saving import load_config, load_tokenizer
+from minbert_fast.model.saving import load_config, load_tokenizer
 from minbert_fast.training.corpus import Corpus, Tokeniser
-from minbert_fast.training.settings import Settings
+from minbert_fast.settings.schema import Settings
 
 settings = Settings(tasks={"pairs": {"train": sys.argv[1]}})
 tokeniser = Tokeniser(load_tokenizer(settings.model, load_config(settings.model)), 512, [])
@@ -59,7 +59,7 @@ transformers.AutoTokenizer.from_pretrained(name).save_pretrained(sys.argv[1])
 
 def write_pairs(path: Path, count: int) -> Path:
     """Different pairs of about Quora's length, from the bundled sample's words."""
-    sample = Path(__file__).parents[1] / "minbert_fast/data/sample/quora-train.csv"
+    sample = Path(__file__).parents[1] / "minbert_fast/course/sample/quora-train.csv"
     words, rng = np.array(sample.read_text().split()), np.random.default_rng(0)
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
@@ -71,7 +71,7 @@ def write_pairs(path: Path, count: int) -> Path:
 
 
 def write_documents(path: Path, count: int, length: int) -> Path:
-    sample = Path(__file__).parents[1] / "minbert_fast/data/sample/ids-sst-train.csv"
+    sample = Path(__file__).parents[1] / "minbert_fast/course/sample/ids-sst-train.csv"
     words = np.array([word for word in sample.read_text().split() if word.isalpha()])
     rng = np.random.default_rng(0)
     with path.open("w", newline="") as file:

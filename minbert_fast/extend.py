@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from minbert_fast.tasks.heads import HEADS, Head, Layers
-from minbert_fast.tasks.losses import LOSSES, CrossEntropy, Loss, SquaredError
-from minbert_fast.tasks.model import is_built_in
+from minbert_fast.kinds.one_label.losses import LOSSES, CrossEntropy, Loss, SquaredError
+from minbert_fast.model.heads import HEADS, Head, Layers
+from minbert_fast.model.multitask import is_built_in
 
 __all__ = ["CrossEntropy", "Head", "Layers", "Loss", "SquaredError", "main", "register"]
 

@@ -10,7 +10,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
-SAMPLE = ROOT / "minbert_fast" / "data" / "sample"
+SAMPLE = ROOT / "minbert_fast" / "course" / "sample"
 BERT_BASE = "google-bert/bert-base-uncased"
 
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="../shared/data is absent")

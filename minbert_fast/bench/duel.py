@@ -12,7 +12,7 @@ from minbert_fast.bench.case import Case, Contender, Setup
 from minbert_fast.bench.ceilings import Ceiling
 from minbert_fast.bench.timing import SeparateTimer, Timer
 from minbert_fast.errors import first_line
-from minbert_fast.training.allocator import keep_freed_memory
+from minbert_fast.process import keep_freed_memory
 
 Turn = Callable[[], None]
 

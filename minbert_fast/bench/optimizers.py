@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from minbert_fast.bench.case import Case, Setup, Work
 from minbert_fast.optim.adamw import FusedAdamW
-from minbert_fast.training.deepspeed_internals import import_deepspeed
+from minbert_fast.training.engines.deepspeed.internals import import_deepspeed
 
 # The gradient is read twice, the weight and two moments are read and written, the copy is written.
 _BYTES_PER_WEIGHT = 2 * 4 + 3 * 8 + 2

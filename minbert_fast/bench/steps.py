@@ -14,7 +14,7 @@ from minbert_fast.bench.case import Case, Setup, Work
 from minbert_fast.bench.lengths import CFIMDB, SST, Workload
 from minbert_fast.encoder.model import BertModel
 from minbert_fast.optim.adamw import FusedAdamW
-from minbert_fast.training.allocator import keep_freed_memory
+from minbert_fast.process import keep_freed_memory
 
 # Each workload, and the batches in one turn.
 _GROUPED = Workload("SST", 32, grouped=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from minbert_fast.bench.case import Contender, Setup
-from minbert_fast.training.allocator import peak_host_memory_gib
+from minbert_fast.process import peak_host_memory_gib
 
 _TURN_SECONDS = 0.1
 

@@ -24,7 +24,7 @@ def cases(setup: Setup) -> Iterator[Case]:
 
 
 def _command(setup: Setup, lengths: np.ndarray) -> Work:
-    from minbert_fast.training.config import load_config
+    from minbert_fast.settings.loading import load_config
     from minbert_fast.training.job import prepare
     from minbert_fast.training.loop import Trainer
     from minbert_fast.training.ranks import Ranks

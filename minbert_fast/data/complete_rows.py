@@ -7,10 +7,10 @@ from itertools import compress
 from operator import not_
 
 from minbert_fast.data.columns import Columns
-from minbert_fast.data.labels import MAX_CLASSES, Labels
 from minbert_fast.data.rows import Rows, Tally
 from minbert_fast.data.spellings import class_key, is_missing, quoted
 from minbert_fast.errors import InputError
+from minbert_fast.kinds.one_label.labels import MAX_CLASSES, Labels
 
 _MARKERS_NAMED = 5
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from minbert_fast.data.complete_rows import CompleteRows
-from minbert_fast.data.inferring import infer_labels
-from minbert_fast.data.label_doubts import doubts
-from minbert_fast.data.labels import MAX_CLASSES, Labels
 from minbert_fast.data.long_texts import Shelf, Text
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.spellings import plain_numbers, score
 from minbert_fast.errors import InputError
+from minbert_fast.kinds.one_label.doubts import doubts
+from minbert_fast.kinds.one_label.inferring import infer_labels
+from minbert_fast.kinds.one_label.labels import MAX_CLASSES, Labels
 
 
 @dataclass

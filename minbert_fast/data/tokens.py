@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from minbert_fast.encoder.family import position_origin
 from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.families.family import position_origin
 from minbert_fast.ops import Packing
 
 _Column = TypeVar("_Column")

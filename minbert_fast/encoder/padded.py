@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from minbert_fast import ops
-from minbert_fast.encoder import fallback, family, graphs, packed, structure
+from minbert_fast.encoder import fallback, graphs, packed, structure
 from minbert_fast.encoder.onlookers import Onlookers
 from minbert_fast.errors import warn_fallback
+from minbert_fast.families import family
 
 # A keyword by which a stock head says what it reads: a mask of positions, or the module that takes
 # the first token and nothing else.

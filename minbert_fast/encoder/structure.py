@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import nn
 
-from minbert_fast.encoder import family
+from minbert_fast.families import family
 from minbert_fast.ops import modes
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
 from minbert_fast.ops.norm_module import FusedLayerNorm

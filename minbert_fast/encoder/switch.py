@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from minbert_fast.encoder import family, padded, readers, structure
+from minbert_fast.encoder import padded, readers, structure
 from minbert_fast.encoder.model import BertModel
 from minbert_fast.errors import InputError, warn_fallback
+from minbert_fast.families import family
 
 Model = TypeVar("Model")
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from minbert_fast.errors import InputError
 from minbert_fast.inference.output import staged
+from minbert_fast.kinds.one_label.losses import Loss
+from minbert_fast.model import heads
+from minbert_fast.model.multitask import is_built_in
+from minbert_fast.model.saving import Saved
 from minbert_fast.storing import share_weights
-from minbert_fast.tasks import heads
-from minbert_fast.tasks.losses import Loss
-from minbert_fast.tasks.model import is_built_in
-from minbert_fast.tasks.saving import Saved
 
 # A stock classifier puts a layer and tanh between [CLS] and its output. With inputs scaled down by
 # this, tanh changes them by no more than fp32 rounds, and the weights still fit in fp16.

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minbert_fast.course.tasks import Task
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.data.tokenising import tokenise
 from minbert_fast.data.tokens import Sequences, column_groups, cut_examples, example_lengths
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.heads import HEADS
-from minbert_fast.tasks.losses import Loss
-from minbert_fast.tasks.metrics import RunningScore
-from minbert_fast.tasks.saving import load_model
-from minbert_fast.tasks.task import Task
+from minbert_fast.kinds.metrics import RunningScore
+from minbert_fast.kinds.one_label.losses import Loss
+from minbert_fast.model.heads import HEADS
+from minbert_fast.model.saving import load_model
 
 Item = TypeVar("Item")
 Texts = Sequence[str]  # Of one example.

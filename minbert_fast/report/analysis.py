@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minbert_fast.data.labels import Labels
-from minbert_fast.tasks.metrics import Outcome
+from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.kinds.one_label.labels import Labels
 
 OVERLAP_BANDS = 5
 # A score counts as wrong when it is further than this from its label: a fifth of the range.

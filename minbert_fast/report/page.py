@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.report import analysis, plots, run_files
 from minbert_fast.report.scores import published_rows, run_row
-from minbert_fast.tasks.task import BUILT_IN
 
 _ERRORS_SHOWN = 10
 _CLASSES_DRAWN = 10  # More would not be legible side by side.

@@ -15,10 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from minbert_fast.data.labels import Labels
+from minbert_fast.course.tasks import Task
+from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.report import analysis
-from minbert_fast.tasks.metrics import Outcome
-from minbert_fast.tasks.task import Task
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {

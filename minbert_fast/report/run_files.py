@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from minbert_fast.course.tasks import Task
 from minbert_fast.errors import InputError
+from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.storing import as_json
-from minbert_fast.tasks.metrics import Outcome
-from minbert_fast.tasks.task import Task
 
 _METRICS, _HISTORY, _PREDICTIONS = "metrics.json", "history.json", "dev-predictions.jsonl"
 _OUTCOME_KEYS = ("label", "prediction", "loss")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from minbert_fast.tasks.metrics import METRICS, overall
-from minbert_fast.tasks.task import BUILT_IN
+from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.kinds.metrics import METRICS, overall
 
 _BEST_PUBLISHED = {
     "Pavel and Mendoza-Perez": {"sst": 0.385, "quora": 0.772, "sts": 0.660},

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from minbert_fast.training.checkpoints import Progress
-from minbert_fast.training.engine import Engine
+from minbert_fast.training.engines.deepspeed.engine import Engine
 from minbert_fast.training.job import Job
+from minbert_fast.training.storage.checkpoints import Progress
 
 
 class BestPoint:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from minbert_fast.course.tasks import BUILT_IN, Task, course_file
 from minbert_fast.data.cache import cached_tokenise
 from minbert_fast.data.columns import Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.examples import Examples, read_examples
-from minbert_fast.data.labels import Labels
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.sources.delimited import Delimited
@@ -18,12 +18,12 @@ from minbert_fast.data.text import read_lines
 from minbert_fast.data.tokenising import unknown_token_notes
 from minbert_fast.data.tokens import Sequences, column_groups, cut_examples
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.task import BUILT_IN, Task, course_file
-from minbert_fast.training import fingerprints
-from minbert_fast.training.settings import Settings
-from minbert_fast.training.task_settings import TaskSettings
+from minbert_fast.kinds.one_label.labels import Labels
+from minbert_fast.settings.schema import Settings
+from minbert_fast.settings.task import TaskSettings
+from minbert_fast.training.storage import fingerprints
 
-SAMPLE = Path(__file__).parents[1] / "data" / "sample"
+SAMPLE = Path(__file__).parents[1] / "course" / "sample"
 _CLASSES_SHOWN = 100
 
 

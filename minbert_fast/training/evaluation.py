@@ -8,11 +8,11 @@ import torch
 
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.data.tokens import Sequences, example_lengths
-from minbert_fast.tasks.heads import HEADS
-from minbert_fast.tasks.metrics import Outcome
-from minbert_fast.tasks.model import MultitaskModel
+from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.model.heads import HEADS
+from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.training.corpus import Corpus, Tokeniser
-from minbert_fast.training.engine import Engine
+from minbert_fast.training.engines.deepspeed.engine import Engine
 from minbert_fast.training.ranks import Ranks
 
 _ROWS_PER_LOSS = 1024

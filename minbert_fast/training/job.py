@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from minbert_fast.encoder.family import longest_sequence
 from minbert_fast.errors import InputError
+from minbert_fast.families.family import longest_sequence
+from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import backend
-from minbert_fast.tasks.model import MultitaskModel
-from minbert_fast.training import run_folder
-from minbert_fast.training.checkpoints import Checkpoint, Checkpoints
-from minbert_fast.training.config import Config
+from minbert_fast.settings.loading import Config
 from minbert_fast.training.corpus import Corpus, Tokeniser
-from minbert_fast.training.engine_config import PRECISIONS, EngineConfig, configure
+from minbert_fast.training.engines.deepspeed.config import PRECISIONS, EngineConfig, configure
 from minbert_fast.training.evaluation import Evaluator
-from minbert_fast.training.identity import Identity
 from minbert_fast.training.plan import StagePlan, plan_stages
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.storage import run_folder
+from minbert_fast.training.storage.checkpoints import Checkpoint, Checkpoints
+from minbert_fast.training.storage.identity import Identity
 
 
 @dataclass(frozen=True)

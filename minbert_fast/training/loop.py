@@ -13,19 +13,19 @@ from torch import Tensor
 
 from minbert_fast.data.sampling import share_out
 from minbert_fast.errors import InputError
+from minbert_fast.kinds import metrics
+from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.optim import kernels
-from minbert_fast.tasks import metrics
-from minbert_fast.tasks.model import MultitaskModel
-from minbert_fast.training.allocator import keep_freed_memory, shrink_kernel_caches
+from minbert_fast.process import keep_freed_memory, shrink_kernel_caches
+from minbert_fast.progress import Bar, Display
 from minbert_fast.training.best import BestPoint
-from minbert_fast.training.checkpoints import Progress
-from minbert_fast.training.display import Bar, Display
-from minbert_fast.training.engine import Engine
+from minbert_fast.training.engines.deepspeed.engine import Engine
 from minbert_fast.training.job import Job
 from minbert_fast.training.plan import Source, StagePlan
 from minbert_fast.training.results import write_results
-from minbert_fast.training.run_folder import writing
 from minbert_fast.training.stopping import Stopped, StopRequests
+from minbert_fast.training.storage.checkpoints import Progress
+from minbert_fast.training.storage.run_folder import writing
 
 # fp16's loss scale starts at 2^16, and takes a skipped step for each halving.
 _SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5}

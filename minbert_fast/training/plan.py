@@ -12,13 +12,13 @@ from minbert_fast.data.masking import Masker
 from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.heads import HEADS
-from minbert_fast.tasks.model import MultitaskModel
-from minbert_fast.tasks.objectives import MaskedWords, Objective, Pairs, Ranking, Supervised
-from minbert_fast.training.config import Config
+from minbert_fast.model.heads import HEADS
+from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.settings.loading import Config
+from minbert_fast.settings.schema import Stage
+from minbert_fast.settings.task import TaskSettings
 from minbert_fast.training.corpus import Corpus, Tokeniser, text_ids
-from minbert_fast.training.settings import Stage
-from minbert_fast.training.task_settings import TaskSettings
+from minbert_fast.training.objectives import MaskedWords, Objective, Pairs, Ranking, Supervised
 
 ENCODER = "encoder"
 _SAMPLED_STEPS = 2000  # For a first guess at the tokens of a step.

@@ -8,10 +8,11 @@ import torch
 import transformers
 from torch import nn
 
+from minbert_fast.course.tasks import Task
 from minbert_fast.encoder.packed import unsupported_reason
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.model import MultitaskModel, WordPredictor
-from minbert_fast.tasks.saving import (
+from minbert_fast.model.multitask import MultitaskModel, WordPredictor
+from minbert_fast.model.saving import (
     case_notes,
     load_config,
     load_encoder,
@@ -19,8 +20,7 @@ from minbert_fast.tasks.saving import (
     load_word_predictor,
     loading,
 )
-from minbert_fast.tasks.task import Task
-from minbert_fast.training.settings import Settings
+from minbert_fast.settings.schema import Settings
 
 
 def load_pretrained(

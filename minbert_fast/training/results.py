@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from minbert_fast.kinds import metrics
+from minbert_fast.process import peak_host_memory_gib
 from minbert_fast.report import run_files
-from minbert_fast.tasks import metrics
-from minbert_fast.training.allocator import peak_host_memory_gib
-from minbert_fast.training.checkpoints import Progress, require_finite
 from minbert_fast.training.job import Job
-from minbert_fast.training.run_folder import writing
+from minbert_fast.training.storage.checkpoints import Progress, require_finite
+from minbert_fast.training.storage.run_folder import writing
 
 
 def write_results(
@@ -26,8 +26,8 @@ def _write(
     job: Job, progress: Progress, resumed_from: int, outcomes: metrics.Outcomes
 ) -> dict[str, Any]:
     # Imported here, as transformers and matplotlib would slow every refusal of a bad command.
+    from minbert_fast.model.saving import save_model
     from minbert_fast.report.page import write_page
-    from minbert_fast.tasks.saving import save_model
 
     partial, final = job.output / "model.partial", job.output / "model"
     save_model(partial, job.model, job.tokeniser.tokenizer, job.tokeniser.max_length)

@@ -1,9 +1,9 @@
 import duckdb
 
+from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.data.columns import Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.examples import read_examples
-from minbert_fast.tasks.task import BUILT_IN
 
 
 def read_as(path, task):

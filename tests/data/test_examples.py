@@ -3,9 +3,9 @@ import gzip
 
 import pytest
 
+from minbert_fast.course.tasks import course_file
 from minbert_fast.data.text import MAX_CHARACTERS, read_lines
 from minbert_fast.errors import InputError
-from minbert_fast.tasks.task import course_file
 from tests.data.files import read_as
 from tests.models import REAL_DATA, needs_real_data
 

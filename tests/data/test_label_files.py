@@ -10,7 +10,7 @@ import pytest
 from minbert_fast.data.columns import Reading, Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.examples import read_examples
-from minbert_fast.data.labels import Labels
+from minbert_fast.kinds.one_label.labels import Labels
 
 
 def table(labels, separator=","):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minbert_fast.data import long_texts
 from minbert_fast.data.shortening import shortened
 from minbert_fast.data.tokenising import tokenise
-from minbert_fast.training import fingerprints
+from minbert_fast.training.storage import fingerprints
 from tests.data.files import read_as
 
 WORDS = [

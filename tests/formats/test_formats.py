@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 
 from minbert_fast import Predictor
 from minbert_fast.errors import InputError
-from minbert_fast.tasks import saving
-from minbert_fast.training import checkpoints
-from minbert_fast.training.config import load_config
+from minbert_fast.model import saving
+from minbert_fast.settings.loading import load_config
 from minbert_fast.training.job import prepare
 from minbert_fast.training.loop import Trainer
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.storage import checkpoints
 from tests.models import same_prediction
 from tests.updates import assert_same_updates
 

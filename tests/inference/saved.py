@@ -3,9 +3,9 @@
 import torch
 import transformers
 
-from minbert_fast.tasks.model import HeadSpec, MultitaskModel
-from minbert_fast.tasks.saving import save_model
-from minbert_fast.tasks.task import BUILT_IN
+from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.model.multitask import HeadSpec, MultitaskModel
+from minbert_fast.model.saving import save_model
 from tests.models import randomised, sample_rows
 
 SPECS = {

@@ -10,10 +10,10 @@ import sentence_transformers as sbert
 import transformers
 
 from minbert_fast import Predictor
+from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.errors import InputError
 from minbert_fast.inference.export import _EXAMPLE
-from minbert_fast.tasks.model import HeadSpec
-from minbert_fast.tasks.task import BUILT_IN
+from minbert_fast.model.multitask import HeadSpec
 from tests.inference.saved import dev_examples, save_untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::minbert_fast.errors.TruncationWarning")

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.report import analysis
-from minbert_fast.tasks.metrics import Outcome
-from minbert_fast.tasks.task import BUILT_IN
 
 SST, STS = BUILT_IN["sst"].labels, BUILT_IN["sts"].labels
 OUTCOME = Outcome(

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from minbert_fast.cli import app
-from minbert_fast.tasks.task import BUILT_IN, course_file
+from minbert_fast.course.tasks import BUILT_IN, course_file
 from tests.models import ROOT
 from tests.training.jobs import Run
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from minbert_fast.model.saving import load_model
 from minbert_fast.report import run_files
-from minbert_fast.tasks.saving import load_model
-from minbert_fast.training.config import load_config
+from minbert_fast.settings.loading import load_config
 from minbert_fast.training.job import prepare
 from minbert_fast.training.loop import Trainer
 from minbert_fast.training.ranks import Ranks

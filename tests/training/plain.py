@@ -1,7 +1,7 @@
 """The same job in plain PyTorch: stock transformers on padded batches, with torch's AdamW.
 
 It takes the starting weights, the batches and the rates from a prepared job. The heads and the
-per-example losses are the product's, which tests/tasks checks by hand.
+per-example losses are the product's, which other tests check by hand.
 """
 
 import copy
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from minbert_fast.tasks.heads import HEADS
+from minbert_fast.model.heads import HEADS
 from tests.updates import assert_same_updates
 
 

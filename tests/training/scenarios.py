@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import torch
 
-from minbert_fast.tasks.model import MultitaskModel
-from minbert_fast.tasks.ranking import ranking_loss
+from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.training.ranking import ranking_loss
 from minbert_fast.training.ranks import Ranks
 from tests.training.jobs import EXACT, Run
 from tests.training.overfitting import overfitting

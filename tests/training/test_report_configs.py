@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from minbert_fast.tasks.task import BUILT_IN
-from minbert_fast.training.config import load_config
+from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.settings.loading import load_config
 from tests.models import ROOT
 
 CONFIGS = ROOT / "configs"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minbert_fast.report.run_files import read_predictions
-from minbert_fast.tasks.ranking import ranking_loss
+from minbert_fast.training.ranking import ranking_loss
 from tests import needs
 from tests.models import ROOT
 from tests.training.jobs import EXACT, assert_same_run, launch

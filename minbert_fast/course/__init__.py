@@ -1,0 +1,1 @@
+"""The three tasks of Stanford's CS224N, on which the two reports were written."""

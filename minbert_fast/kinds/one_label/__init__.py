@@ -1,0 +1,1 @@
+"""What the kinds with one label for each example share."""

@@ -1,0 +1,1 @@
+"""The multitask model, the parts that kinds share, and the format of `model/`."""

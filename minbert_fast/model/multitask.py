@@ -1,0 +1,106 @@
+"""One encoder with a head for each task."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minbert_fast.course.tasks import Task
+from minbert_fast.data.tokens import Sequences, join
+from minbert_fast.encoder.graphs import encode
+from minbert_fast.kinds.one_label.losses import LOSSES, Loss
+from minbert_fast.model.heads import HEADS, Head, HeadShape
+from minbert_fast.model.pooling import POOLINGS
+
+
+def is_built_in(part: Any) -> bool:
+    """Of a head's or a loss's class, or of a method."""
+    return part.__module__.startswith("minbert_fast.")
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """What rebuilds a task's head. A saved model stores it."""
+
+    task: Task
+    head: str
+    pooling: str
+    loss: str
+    hidden: Sequence[int] = ()
+    ordinal_exponent: float = 1.5
+
+    def build_loss(self) -> Loss:
+        return LOSSES[self.loss](self.task.labels, self.ordinal_exponent)
+
+    def build_head(self, width: int, dropout: float) -> Head:
+        loss = self.build_loss()
+        top_score = loss.labels.top if loss.reads_a_score else None
+        shape = HeadShape(width, loss.outputs, top_score, tuple(self.hidden), dropout)
+        return HEADS[self.head](shape)
+
+
+class WordPredictor(nn.Module):
+    """BERT's masked-language-model head. Its output matrix is the encoder's word table."""
+
+    def __init__(self, transform: nn.Module, bias: Tensor) -> None:
+        super().__init__()
+        self.transform, self.bias = transform, nn.Parameter(bias)
+
+    def forward(self, states: Tensor, word_table: Tensor) -> Tensor:
+        return F.linear(self.transform(states), word_table, self.bias).float()
+
+
+class MultitaskModel(nn.Module):
+    def __init__(self, bert: Any, specs: Mapping[str, HeadSpec], dropout: float = 0.0) -> None:
+        super().__init__()
+        self.bert, self.specs = bert, dict(specs)
+        width = bert.config.hidden_size
+        self.heads = nn.ModuleDict(
+            {task: spec.build_head(width, dropout) for task, spec in specs.items()}
+        )
+        self.mlm: WordPredictor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.bert.device
+
+    def send(self, values: np.ndarray) -> Tensor:
+        """To the model's device. A blocking copy would wait for all the work before it."""
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
+
+    def forward(self, computation: Callable[["MultitaskModel"], Tensor]) -> Tensor:
+        """Runs `computation` inside the module call, where ZeRO's hooks can see it."""
+        return computation(self)
+
+    def pool(self, groups: Sequence[tuple[Sequences, str]]) -> list[Tensor]:
+        """Encodes groups of sequences in one call, and pools each group as it names."""
+        tokens = join([sequences for sequences, _ in groups]).pack(self.bert.config).to(self.device)
+        poolings = [POOLINGS[name] for _, name in groups]
+        offsets = tokens.packing.offsets
+        if all(pooling.first_token_only for pooling in poolings):
+            states = encode(self.bert, tokens, rows=offsets[:-1])
+            offsets = torch.arange(len(offsets), device=self.device)
+            parts = states.split([len(sequences) for sequences, _ in groups])
+        else:
+            parts = encode(self.bert, tokens).split([len(sequences.ids) for sequences, _ in groups])
+        ends = accumulate(len(sequences) for sequences, _ in groups)
+        vectors, start = [], 0
+        for pooling, part, end in zip(poolings, parts, ends, strict=True):
+            vectors.append(pooling(self.bert, part, offsets[start : end + 1] - offsets[start]))
+            start = end
+        return vectors
+
+    def outputs(self, task: str, inputs: Sequence[Sequences]) -> Tensor:
+        return self.heads[task](*self.pool([(each, self.specs[task].pooling) for each in inputs]))
+
+    def word_logits(self, texts: Sequences, tokens: np.ndarray) -> Tensor:
+        assert self.mlm is not None
+        states = encode(
+            self.bert, texts.pack(self.bert.config).to(self.device), rows=self.send(tokens)
+        )
+        return self.mlm(states, self.bert.embeddings.word_embeddings.weight)

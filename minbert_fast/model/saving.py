@@ -1,0 +1,141 @@
+"""The `model/` folder: a stock BERT and its tokenizer, with the heads in two files beside them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from minbert_fast.course.tasks import BUILT_IN, Task
+from minbert_fast.encoder.model import load_whole
+from minbert_fast.errors import InputError, first_line
+from minbert_fast.families import family
+from minbert_fast.kinds.one_label.losses import LOSSES
+from minbert_fast.model.heads import HEADS
+from minbert_fast.model.multitask import HeadSpec, MultitaskModel
+from minbert_fast.storing import share_weights
+
+FORMAT_VERSION = 2
+_DESCRIPTION, _HEADS = "minbert.json", "heads.safetensors"
+_CASED_SHARE = 0.02
+_PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": "sdpa"}
+
+
+class Saved(NamedTuple):
+    model: MultitaskModel
+    tokenizer: Any
+    max_length: int
+
+
+def save_model(folder: Path, model: MultitaskModel, tokenizer: Any, max_length: int) -> None:
+    model.bert.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    save_file(model.heads.state_dict(), folder / _HEADS)
+    share_weights(folder)
+    tasks = {task: asdict(spec) for task, spec in model.specs.items()}
+    description = {"version": FORMAT_VERSION, "max_length": max_length, "tasks": tasks}
+    (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+
+
+def load_model(folder: Path) -> Saved:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder; give the model/ folder of a run")
+    if not (folder / _DESCRIPTION).is_file():
+        inner = folder / "model"
+        advice = f"try {inner}" if inner.is_dir() else "give the model/ folder of a run"
+        raise InputError(f"{folder} has no {_DESCRIPTION}; {advice}")
+    try:
+        description = json.loads((folder / _DESCRIPTION).read_bytes())
+        if (version := description["version"]) <= FORMAT_VERSION:
+            specs = {name: _spec(name, stored) for name, stored in description["tasks"].items()}
+            max_length = int(description["max_length"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{folder / _DESCRIPTION} is damaged ({first_line(error)})") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {version}; upgrade minbert_fast")
+    for spec in specs.values():
+        for kind, name, table in (("head", spec.head, HEADS), ("loss", spec.loss, LOSSES)):
+            if name not in table:
+                raise InputError(
+                    f"{folder} uses the {kind} {name}, which is not built in; load it from a "
+                    "script that registers it"
+                )
+    with loading(folder):
+        bert = load_encoder(folder, config=load_config(folder), use_safetensors=True)
+        model = MultitaskModel(bert, specs)
+        model.heads.load_state_dict(load_file(folder / _HEADS))
+        return Saved(model.eval(), load_tokenizer(folder, model.bert.config), max_length)
+
+
+def _spec(name: str, stored: dict[str, Any]) -> HeadSpec:
+    # Format 1 had only the built-in tasks.
+    task = Task.from_stored(stored.pop("task")) if "task" in stored else BUILT_IN[name]
+    return HeadSpec(task, **stored)
+
+
+def load_config(name: str | Path) -> Any:
+    # A config could name an attention kernel, or a quantiser, for transformers to fetch and run.
+    config = transformers.AutoConfig.from_pretrained(
+        name, trust_remote_code=False, attn_implementation="sdpa"
+    )
+    if config.model_type not in family.FAMILIES:
+        raise InputError(f"cannot use {name}: it is a {config.model_type}, not a {family.NAMES}")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"cannot use {name}: it is quantised")
+    return config
+
+
+def load_encoder(name: str | Path, **options: Any) -> Any:
+    """A stock encoder in fp32. `MultitaskModel` reads its weights, and never calls it."""
+    return load_whole(transformers.AutoModel.from_pretrained, name, **_PLAINLY, **options)
+
+
+def load_word_predictor(name: str) -> Any:
+    """A stock masked language model, and what transformers says of loading it."""
+    load = transformers.AutoModelForMaskedLM.from_pretrained
+    return load(name, output_loading_info=True, **_PLAINLY)
+
+
+def load_tokenizer(name: str | Path, config: Any) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, transformers builds a tokenizer that reads every word as [UNK].
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{name} has no tokenizer files; save the tokenizer beside the model")
+    if len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"{name} embeds {config.vocab_size} tokens; its tokenizer has {len(tokenizer)}"
+        )
+    return tokenizer
+
+
+def case_notes(name: str, tokenizer: Any) -> list[str]:
+    """transformers lower-cases by default, even where the vocabulary shows that it should not."""
+    if not getattr(tokenizer, "do_lower_case", False):
+        return []
+    words = tokenizer.get_vocab().keys() - tokenizer.all_special_tokens
+    share = sum(word.isascii() and word.istitle() for word in words) / len(words)
+    if share < _CASED_SHARE:
+        return []
+    return [
+        f"{name}'s tokenizer lower-cases all text, though {share:.0%} of its words have a capital; "
+        'to keep the case, put "do_lower_case": false in its tokenizer_config.json'
+    ]
+
+
+@contextmanager
+def loading(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except ImportError as error:
+        raise InputError(f"model {name} needs a package: {first_line(error)}") from None
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        where = "" if Path(name).is_dir() else " is not a folder here, and from the Hub it"
+        raise InputError(f"model {name}{where} does not load: {first_line(error)}") from None

@@ -1,0 +1,1 @@
+"""A config: its schema, how it is loaded, and the default recipe."""

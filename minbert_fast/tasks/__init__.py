@@ -1,1 +1,0 @@
-"""Pooling, heads, losses, metrics and the multitask model."""

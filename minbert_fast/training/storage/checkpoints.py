@@ -1,0 +1,242 @@
+"""Checkpoints of whole tensors, which any number of ranks can load at any ZeRO stage.
+
+One gets its name only when it is complete and on the disk.
+"""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from minbert_fast.errors import InputError, first_line
+from minbert_fast.settings.default_recipe import RECIPES
+from minbert_fast.storing import share_weights
+from minbert_fast.training.engines.deepspeed.engine import Engine
+from minbert_fast.training.engines.deepspeed.shards import MOMENTS
+from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.storage.identity import Identity
+from minbert_fast.training.storage.run_folder import writing
+
+FORMAT_VERSION = 3
+_STATE, _CHECKSUMS = "state.json", "checksums.json"
+_BYTES_PER_READ = 1 << 24
+
+
+@dataclass
+class Progress:
+    """What a run has done so far. The data order and the dropout follow from `step` alone."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    dev_curve: list[dict[str, float]] = field(default_factory=list)
+    best_step: int = 0  # 0 while no weights are kept.
+    curve_fingerprint: str = ""  # Of the dev examples on which that step is the best.
+
+    @property
+    def model_step(self) -> int:
+        """The step whose weights the run would end with."""
+        return self.best_step or self.step
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: dict[str, Any]
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**self.state["progress"])
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Before an engine is built on the model."""
+        is_partial = self.state["version"] == 1  # It has only what an earlier stage trained.
+        saved = self._tensors("frozen" if is_partial else "weights")
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        for name in saved if is_partial else saved | shapes:
+            if name not in saved or saved[name].shape != shapes.get(name):
+                raise InputError(
+                    f"cannot resume {self.folder}: the model's layers or sizes have changed since "
+                    f"it was saved, such as {name}; put the first model back"
+                )
+        model.load_state_dict(saved, strict=not is_partial)
+
+    def load_optimizer(self, engine: Engine) -> None:
+        if self.state["version"] == 1:
+            return engine.load_deepspeed_files(self.folder)
+        for kind in MOMENTS:
+            engine.shards.set_moments(kind, self._tensors(kind))
+        engine.set_counters(self.state["counters"])
+
+    def best_weights(self) -> dict[str, Tensor]:
+        return self._tensors("best")
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        return load_file(self.folder / f"{name}.safetensors")
+
+
+class Checkpoints:
+    def __init__(self, run: Path, identity: Identity, keep: int, ranks: Ranks) -> None:
+        self.folder, self.identity, self.keep, self.ranks = (
+            run / "checkpoints",
+            identity,
+            keep,
+            ranks,
+        )
+        self._partial = self.folder / "partial"
+
+    def latest(self) -> tuple[Checkpoint | None, list[str]]:
+        """The newest that is whole, and notes. Refuses one of a run that differs from this one."""
+        damaged: dict[Path, str] = {}
+        for folder in map(self._path, reversed(self._steps())):
+            try:
+                checkpoint = _verified(folder)
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                damaged[folder] = f"{folder} is damaged ({first_line(error)})"
+                continue
+            return checkpoint, self._compare(checkpoint) + self._set_aside(damaged)
+        if damaged:
+            raise InputError(f"{'; '.join(damaged.values())}; no checkpoint is whole")
+        return None, [f"{self.folder} has no complete checkpoint, so this starts from step 0"]
+
+    def save(self, engine: Engine, progress: Progress, best: dict[str, Tensor]) -> None:
+        self._write(self._start)
+        self._write_tensors("weights", engine.gathered().state_dict())
+        for kind in MOMENTS:
+            self._write_tensors(kind, engine.shards.moments(kind))
+        if progress.best_step:
+            self._write_tensors("best", best)
+        state = {
+            "version": FORMAT_VERSION,
+            "default_recipe": self.identity.default_recipe,
+            "identity": self.identity.binding,
+            "layout": self.identity.layout,
+            "counters": engine.counters(),
+            "progress": asdict(progress),
+        }
+        self._write(lambda: self._complete(state, progress.step))
+
+    @property
+    def way_on(self) -> str:
+        """The end of a message, after a fault."""
+        return "".join(f"; --resume goes on from step {step}" for step in self._steps()[-1:])
+
+    def _compare(self, checkpoint: Checkpoint) -> list[str]:
+        if difference := self.identity.difference(checkpoint.state["identity"]):
+            raise InputError(
+                f"cannot resume {checkpoint.folder}: {difference}; repeat the first command with "
+                "--resume added"
+            )
+        if difference := self.identity.difference(checkpoint.state.get("layout", {})):
+            return [f"As {difference}, the batches stay the same, but dropout and rounding differ"]
+        return []
+
+    def _set_aside(self, damaged: dict[Path, str]) -> list[str]:
+        with writing(self.folder):
+            for folder in damaged:
+                shutil.rmtree(
+                    aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True
+                )
+                folder.rename(aside)
+        return [f"{fault}, and is now damaged-{folder.name}" for folder, fault in damaged.items()]
+
+    def _write(self, action: Callable[[], None]) -> None:
+        def tidily() -> None:
+            try:
+                with writing(self.folder, self.way_on):
+                    action()
+            except InputError:
+                shutil.rmtree(self._partial, ignore_errors=True)  # It may be what fills the disk.
+                raise
+
+        self.ranks.on_first(tidily)
+
+    def _start(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir()
+
+    def _write_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+        def write() -> None:
+            require_finite(tensors, self.way_on)
+            save_file(tensors, self._partial / f"{name}.safetensors")
+
+        self._write(write)
+
+    def _complete(self, state: dict[str, Any], step: int) -> None:
+        share_weights(self._partial)
+        (self._partial / _STATE).write_text(json.dumps(state))
+        checksums = {path.name: _checksum(path) for path in self._partial.iterdir()}
+        (self._partial / _CHECKSUMS).write_text(json.dumps(checksums))
+        for path in (*self._partial.iterdir(), self._partial):
+            _flush(path)
+        self._partial.rename(self._path(step))
+        _flush(self.folder)
+        for old in self._steps()[: -self.keep]:
+            # Renamed first, so that a half-removed one is never taken for a checkpoint.
+            shutil.rmtree(self._path(old).rename(self._partial))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def _steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+
+def saved_default_recipe(run: Path) -> int | None:
+    """The version of the default recipe when that run started, if it has a checkpoint."""
+    for path in run.glob(f"checkpoints/step-*/{_STATE}"):
+        # `latest` reports damage.
+        with suppress(OSError, ValueError, AttributeError):
+            if (version := json.loads(path.read_bytes()).get("default_recipe", 1)) in [*RECIPES]:
+                return version
+    return None
+
+
+def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
+    for name, tensor in tensors.items():
+        # The extremes show a NaN too, and take no memory.
+        if not (tensor.min().isfinite() and tensor.max().isfinite()):
+            raise InputError(f"{name} is no longer finite, so nothing was saved{advice}")
+
+
+def _verified(folder: Path) -> Checkpoint:
+    state = json.loads((folder / _STATE).read_bytes())
+    if state["version"] > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {state['version']}; upgrade minbert_fast")
+    if state["version"] > 1:
+        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+        kinds = ["weights", *MOMENTS] + ["best"] * bool(state["progress"].get("best_step"))
+        for name in (_STATE, *(f"{kind}.safetensors" for kind in kinds)):
+            if _checksum(folder / name) != checksums[name]:
+                raise ValueError(f"{name} has changed since it was saved")
+    return Checkpoint(folder, state)
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(_BYTES_PER_READ):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
