@@ -1,4 +1,4 @@
-// Types that cross the C ABI. minbert_fast/ops/native.py mirrors them, and checks every shape,
+// Types that cross the C ABI. minbert_fast/ops/abi.py mirrors them. Python checks every shape,
 // type and stride before a call: nothing is checked on this side.
 #pragma once
 
@@ -14,7 +14,21 @@
 
 namespace minbert {
 
+// Raise it, here and in abi.py, whenever an exported function or its types change.
+constexpr int32_t kAbiVersion = 1;
+
 enum class Dtype : int32_t { kFloat32, kBFloat16, kFloat16 };
+
+MINBERT_INLINE constexpr int64_t size_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return 4;
+    case Dtype::kBFloat16:
+    case Dtype::kFloat16:
+      return 2;
+  }
+  __builtin_unreachable();
+}
 
 // A contiguous tensor. A null `data` stands for an absent argument.
 struct Array {

@@ -59,7 +59,7 @@ struct Operand {
   }
 
  private:
-  int64_t element_size() const { return parts[0].dtype == Dtype::kFloat32 ? 4 : 2; }
+  int64_t element_size() const { return size_of(parts[0].dtype); }
 
   // Null below the last row.
   MINBERT_INLINE char* row(int64_t index) const {

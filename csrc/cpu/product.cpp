@@ -52,7 +52,7 @@ struct Output {
   int64_t rows, columns;
 
   MINBERT_INLINE void prefetch(int64_t row, int64_t column) const {
-    const int size = array.dtype == Dtype::kFloat32 ? 4 : 2;
+    const int size = size_of(array.dtype);
     for (int r = 0; r < kTileRows; ++r) {
       const char* first = static_cast<char*>(array.data) + ((row + r) * columns + column) * size;
       for (int byte = 0; byte < kTileColumns * size; byte += 64)

@@ -13,6 +13,8 @@ ParallelFor torch_parallel_for = nullptr;
 
 }  // namespace
 
+MINBERT_EXPORT int32_t minbert_abi_version() { return kAbiVersion; }
+
 MINBERT_EXPORT void minbert_share_threads(ParallelFor function) { torch_parallel_for = function; }
 
 // Asked of the portable library, before any other is loaded.

@@ -16,6 +16,8 @@ const char* describe(cudaError_t error) {
 
 }  // namespace
 
+MINBERT_EXPORT int32_t minbert_abi_version() { return kAbiVersion; }
+
 // Fails when the driver is older than the toolkit, or the build has no code for the current card.
 MINBERT_EXPORT const char* minbert_cuda_probe() {
   cudaFuncAttributes attributes;

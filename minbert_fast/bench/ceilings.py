@@ -1,6 +1,5 @@
 """How fast the hardware could do a case's work. Probes take turns with the contenders."""
 
-from ctypes import c_int64
 from functools import partial
 
 import torch
@@ -42,8 +41,7 @@ def _arithmetic(setup: Setup) -> tuple[float, Work]:
     if setup.has_own_products:
         # The bare instruction, on registers: no matrix product comes as close to the peak.
         spin = native.cpu_library().minbert_spin_dot_products
-        spin.restype = c_int64
-        work = partial(spin, c_int64(side * torch.get_num_threads()))
+        work = partial(spin, side * torch.get_num_threads())
         return work(), work
     a, b, out = torch.randn(3, side, side).to(setup.device, setup.dtype)
     return 2 * side**3, partial(torch.mm, a, b, out=out)

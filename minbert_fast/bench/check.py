@@ -13,7 +13,6 @@ from minbert_fast.bench.case import Setup
 from minbert_fast.bench.forms import Kernel, active_kernels
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.ops import backend
-from minbert_fast.optim import kernels as optimizer_kernels
 from minbert_fast.optim.adamw import FusedAdamW
 
 _LENGTHS = [1, 7, 33, 64, 130]  # Below, at and above the kernels' block sizes.
@@ -37,7 +36,7 @@ def check() -> Iterator[Verdict]:
         for name, describe in active_kernels(setup).items():
             kernel = describe(setup, _LENGTHS, 0.1)
             yield _compare(name, dtype, choice, partial(_both_passes, kernel, setup))
-        choice = optimizer_kernels.choose(setup.device, dtype)
+        choice = backend.choose_optimizer(setup.device, dtype)
         yield _compare("AdamW", dtype, choice, partial(_adamw_updates, setup))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.ops import backend, memory, modes, native
+from minbert_fast.ops import backend, memory, modes, native, torch_internals
 from minbert_fast.ops.cpu.product import multiply, operand
 from minbert_fast.ops.registration import op
 
@@ -26,9 +26,9 @@ def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) 
 @torch.compiler.assume_constant_result
 def has_own_products(precision: torch.dtype) -> bool:
     """Whether ours run here, and beat torch's."""
-    library, has_bf16 = native.cpu_library(), torch.cpu._is_avx512_bf16_supported()
+    library, has_bf16 = native.cpu_library(), torch_internals.has_avx512_bf16()
     # With AMX, torch's have a faster unit.
-    if not hasattr(library, "minbert_product") or torch.cpu._is_amx_tile_supported():
+    if not hasattr(library, "minbert_product") or torch_internals.has_amx():
         return False
     if native.active_isa() == "avx512":
         return precision == torch.bfloat16 and has_bf16

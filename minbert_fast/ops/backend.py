@@ -1,6 +1,7 @@
-"""The one place that chooses among the reference, C++ and Triton back ends."""
+"""The one place that chooses among the reference, C++, Triton and CUDA back ends."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 
 from minbert_fast.errors import InputError, warn_fallback
-from minbert_fast.ops import modes, native
+from minbert_fast.ops import modes, native, torch_internals
 
-REFERENCE, CPU, TRITON = "reference", "cpu", "triton"
+REFERENCE, CPU, TRITON, CUDA = "reference", "cpu", "triton", "cuda"
+# What the kernels take, by the type of their device.
+DTYPES = {
+    "cpu": (torch.float32, torch.bfloat16),
+    "cuda": (torch.float32, torch.bfloat16, torch.float16),
+}
 
 
 class Choice(NamedTuple):
@@ -28,17 +34,36 @@ def forced_name() -> str:
 
 
 def choose(device: torch.device, *dtypes: torch.dtype) -> Choice:
-    """The back end for such tensors. A forced one that cannot run them is an error."""
-    forced = forced_name()
-    if forced == REFERENCE:
+    """The ops' back end for such tensors."""
+    name = forced_name() or (TRITON if device.type == "cuda" else CPU)
+    return _choose(name, device, dtypes, _reference_because)
+
+
+def choose_optimizer(device: torch.device, dtype: torch.dtype) -> Choice:
+    """FusedAdamW's. Triton has no optimizer: forcing it leaves each device its own kernel."""
+    name = forced_name()
+    if name in ("", TRITON):
+        name = CUDA if device.type == "cuda" else CPU
+    return _choose(name, device, (dtype,), warn_of_torchs_adamw)
+
+
+def warn_of_torchs_adamw(reason: str) -> None:
+    warn_fallback(f"FusedAdamW is using torch's AdamW kernel, because {reason}")
+
+
+def _choose(
+    name: str, device: torch.device, dtypes: tuple[torch.dtype, ...], warn: Callable[[str], object]
+) -> Choice:
+    """`name` if it can run, and else the reference. A forced one that cannot run is an error."""
+    if name == REFERENCE:
         return Choice(REFERENCE, "MINBERT_BACKEND asks for it")
-    name = forced or (TRITON if device.type == "cuda" else CPU)
     try:
-        return Choice(name, (_check_cpu if name == CPU else _check_triton)(device, dtypes))
+        return Choice(name, _CHECKS[name](device, dtypes))
     except native.Unavailable as reason:
-        if forced:
-            raise InputError(f"MINBERT_BACKEND={forced} cannot run: {reason}") from None
-        return Choice(_reference_because(str(reason)), str(reason))
+        if name == forced_name():
+            raise InputError(f"MINBERT_BACKEND={name} cannot run: {reason}") from None
+        warn(str(reason))
+        return Choice(REFERENCE, str(reason))
 
 
 def name_for(first: Tensor, *others: Tensor) -> str:
@@ -65,7 +90,7 @@ def kernels(name: str, op: str) -> ModuleType:
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch_internals.has_avx512_bf16() or torch_internals.has_amx()
 
 
 def triton_is_interpreted() -> bool:
@@ -88,7 +113,7 @@ def _reference_because(reason: str) -> str:
 def _check_cpu(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
     if device.type != "cpu":
         raise native.Unavailable(f"the C++ kernels do not run on {device.type} tensors")
-    _check_dtypes("the C++ kernels take", dtypes, (torch.float32, torch.bfloat16))
+    _check_dtypes("the C++ kernels take", dtypes, DTYPES["cpu"])
     return native.active_isa()
 
 
@@ -101,11 +126,17 @@ def _check_triton(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
         return "interpreted"
     if device.type != "cuda":
         raise native.Unavailable("Triton needs a GPU, or TRITON_INTERPRET=1")
-    _check_dtypes("the Triton kernels take", dtypes, (torch.float32, torch.bfloat16, torch.float16))
+    _check_dtypes("the Triton kernels take", dtypes, DTYPES["cuda"])
     capability = _capability(device)
     if capability < (8, 0):
         raise native.Unavailable("Triton needs a GPU of compute capability 8.0 or later")
     return "sm_{}{}".format(*capability)
+
+
+def _check_cuda(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
+    _check_dtypes("the CUDA kernel takes", dtypes, DTYPES["cuda"])
+    native.cuda_library(device)
+    return "multi-tensor"
 
 
 def _check_dtypes(
@@ -116,6 +147,7 @@ def _check_dtypes(
             raise native.Unavailable(f"{subject} {' or '.join(map(str, allowed))}, not {dtype}")
 
 
+_CHECKS = {CPU: _check_cpu, TRITON: _check_triton, CUDA: _check_cuda}
 _capability = cache(torch.cuda.get_device_capability)
 
 

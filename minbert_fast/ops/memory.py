@@ -23,8 +23,9 @@ _SEGMENT = 1 << 30  # Address space: only the pages that get used take memory.
 class _Segment:
     def __init__(self, size: int) -> None:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # Linux may be built without huge pages.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes = memoryview(mapping)
         self._gaps = [(0, size)]
         self._taken: dict[int, tuple[object, int, int]] = {}  # By the id of a weak reference.
@@ -37,7 +38,7 @@ class _Segment:
             self._merge(*self._taken.pop(id(self._freed.pop()))[1:])
         for index, (start, end) in enumerate(self._gaps):
             if (stop := start + size) <= end:
-                self._gaps[index : index + 1] = [(stop, end)] * (stop < end)
+                self._gaps[index : index + 1] = [(stop, end)] if stop < end else []
                 block = self._bytes[start:stop]
                 watcher = weakref.ref(block, self._freed.append)
                 self._taken[id(watcher)] = watcher, start, stop

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from minbert_fast.ops import torch_internals
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -19,7 +19,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_plain_or_traced(tensor: Tensor) -> bool:
     """Tracers' stand-ins reach the registered ops, which never give them to a kernel."""
-    return is_plain(tensor) or type(tensor).__module__.startswith("torch._subclasses.")
+    return is_plain(tensor) or torch_internals.is_tracers_tensor(tensor)
 
 
 def describe(tensor: Tensor) -> str:
@@ -27,9 +27,9 @@ def describe(tensor: Tensor) -> str:
 
 
 def transform_reason() -> str | None:
-    if torch._C._are_functorch_transforms_active():
+    if torch_internals.is_transforming():
         return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
+    if torch_internals.is_in_forward_mode():
         return "forward-mode differentiation is active"
     return None
 
@@ -38,7 +38,7 @@ def tracer_reason() -> str | None:
     """Whose result must not depend on this package, or on one batch's values."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "it is being traced for export"
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in torch_internals.dispatch_modes():
         if type(mode).__module__.startswith("torch."):
             return f"{type(mode).__name__} is active"
     return None
@@ -49,7 +49,7 @@ def needs_torch_gradient(grad: Tensor) -> bool:
     return (
         torch.is_grad_enabled()
         or transform_reason() is not None
-        or torch._C._functorch.is_legacy_batchedtensor(grad)
+        or torch_internals.is_batched_gradient(grad)
     )
 
 

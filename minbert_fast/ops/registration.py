@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from minbert_fast.ops import torch_internals
+
 _PLAIN = {torch.Tensor, torch.nn.Parameter, torch.dtype, NoneType, int, float, str, list}
 
 
@@ -51,7 +53,5 @@ def _is_watched(arguments: tuple[Any, ...]) -> bool:
     return (
         not _PLAIN.issuperset(map(type, arguments))
         or arguments[0].is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch_internals.is_dispatch_watched()
     )

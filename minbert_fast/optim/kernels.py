@@ -3,24 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from ctypes import c_float, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
-from minbert_fast.errors import InputError, warn_fallback
-from minbert_fast.ops import backend, modes, native
+from minbert_fast.errors import warn_fallback
+from minbert_fast.ops import abi, backend, modes, native
 from minbert_fast.ops.rows import widened
 
-CUDA = "cuda"
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 STATE_TENSORS = (*MOMENTS, "master")
-_DTYPES = {
-    "cpu": (torch.float32, torch.bfloat16),
-    "cuda": (torch.float32, torch.bfloat16, torch.float16),
-}
 
 
 class Update(NamedTuple):
@@ -32,34 +26,13 @@ class Update(NamedTuple):
     group: dict[str, Any]
 
 
-def choose(device: torch.device, dtype: torch.dtype) -> backend.Choice:
-    """Triton has no optimizer: forcing it leaves each device its own kernel."""
-    forced = backend.forced_name()
-    if forced == backend.REFERENCE:
-        return backend.Choice(backend.REFERENCE, "MINBERT_BACKEND asks for it")
-    try:
-        if dtype not in _DTYPES.get(device.type, ()):
-            raise native.Unavailable(f"it has no kernel for {dtype} on {device.type}")
-        if device.type == "cpu":
-            return backend.Choice(backend.CPU, native.active_isa())
-        if forced == backend.CPU:
-            raise native.Unavailable("its parameters are on a GPU")
-        native.cuda_library(device)
-        return backend.Choice(CUDA, "multi-tensor")
-    except native.Unavailable as reason:
-        if forced == backend.CPU:
-            raise InputError(f"MINBERT_BACKEND=cpu cannot run FusedAdamW: {reason}") from None
-        warn_fallback(f"FusedAdamW is using torch's AdamW kernel, because {reason}")
-        return backend.Choice(backend.REFERENCE, str(reason))
-
-
 def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
     """Steps every parameter, with its gradient times `grad_scale`."""
     batches: dict[tuple[torch.device, torch.dtype, str], list[Update]] = defaultdict(list)
     for update in updates:
         batches[update.param.device, update.param.dtype, _unreadable(update)].append(update)
     for (device, dtype, unreadable), batch in batches.items():
-        name = choose(device, dtype).name
+        name = backend.choose_optimizer(device, dtype).name
         if name != backend.REFERENCE and unreadable:
             warn_fallback(f"FusedAdamW is using torch's AdamW kernel for {unreadable}")
         if name == backend.REFERENCE or unreadable:
@@ -67,12 +40,11 @@ def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
             continue
         # The list keeps any copied gradient alive while the kernel holds its address.
         batch = [update._replace(grad=update.grad.contiguous()) for update in batch]
-        table = (native.AdamWTensor * len(batch))(*map(_describe, batch))
-        if name == CUDA:
+        table = (abi.AdamWTensor * len(batch))(*map(_describe, batch))
+        if name == backend.CUDA:
             _launch_cuda(table, grad_scale, device)
         else:
-            scale = c_float(float(grad_scale))
-            native.cpu_library().minbert_adamw(table, c_int64(len(table)), scale)
+            native.cpu_library().minbert_adamw(table, len(table), float(grad_scale))
         # Autograd, and any cached copy of a weight, cannot see a write through a raw pointer.
         torch.autograd.graph.increment_version([update.param for update in batch])
 
@@ -86,7 +58,7 @@ def _unreadable(update: Update) -> str:
             return modes.describe(tensor)
     if not param.is_contiguous():
         return "non-contiguous parameters"
-    if grad.dtype not in (param.dtype, *_DTYPES.get(param.device.type, ())):
+    if grad.dtype not in (param.dtype, *backend.DTYPES.get(param.device.type, ())):
         return f"{grad.dtype} gradients of {param.dtype} parameters"
     if not all(x.is_contiguous() and x.dtype == state_dtype(param) for x in held):
         return "a state that was replaced"
@@ -105,10 +77,10 @@ def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
         batches[plain.device, plain.dtype].append(plain)
     total = torch.zeros((), dtype=torch.float64, device=next(iter(batches), ("cpu",))[0])
     for (device, dtype), batch in batches.items():
-        if device.type == "cpu" and choose(device, dtype).name == backend.CPU:
-            entries = (native.SizedArray(native.array(each), each.numel()) for each in batch)
-            table = (native.SizedArray * len(batch))(*entries)
-            total += native.cpu_library().minbert_sum_of_squares(table, c_int64(len(table)))
+        if device.type == "cpu" and backend.choose_optimizer(device, dtype).name == backend.CPU:
+            entries = (abi.SizedArray(native.array(each), each.numel()) for each in batch)
+            table = (abi.SizedArray * len(batch))(*entries)
+            total += native.cpu_library().minbert_sum_of_squares(table, len(table))
         else:
             norms = torch._foreach_norm(batch, 2, torch.promote_types(dtype, torch.float32))
             total += torch.stack(norms).double().square().sum().to(total.device)
@@ -135,7 +107,7 @@ def _describe(update: Update) -> Any:
     param, grad, state, group = update
     lr, step = float(group["lr"]), _corrected_step(update)
     beta1, beta2 = map(float, group["betas"])
-    return native.AdamWTensor(
+    return abi.AdamWTensor(
         param=native.array(param),
         grad=native.array(grad),
         master=native.pointer(state.get("master")),
@@ -157,9 +129,9 @@ def _describe(update: Update) -> Any:
 def _launch_cuda(table: Any, grad_scale: Tensor | float, device: torch.device) -> None:
     scale = _on_device(grad_scale, device)
     with torch.cuda.device(device):
-        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+        stream = torch.cuda.current_stream().cuda_stream
         error = native.cuda_library(device).minbert_cuda_adamw(
-            table, c_int64(len(table)), native.pointer(scale), stream
+            table, len(table), native.pointer(scale), stream
         )
     if error:
         raise RuntimeError(f"FusedAdamW's CUDA kernel did not start: {error.decode()}")

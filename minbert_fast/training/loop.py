@@ -15,7 +15,7 @@ from minbert_fast.data.sampling import share_out
 from minbert_fast.errors import InputError
 from minbert_fast.kinds import metrics
 from minbert_fast.model.multitask import MultitaskModel
-from minbert_fast.optim import kernels
+from minbert_fast.ops import backend
 from minbert_fast.process import keep_freed_memory, shrink_kernel_caches
 from minbert_fast.progress import Bar, Display
 from minbert_fast.training.best import BestPoint
@@ -90,7 +90,7 @@ class Trainer:
             self.display.say(note)
         if optimizer == "fused":
             optimizer = "FusedAdamW ({}: {})".format(
-                *kernels.choose(job.ranks.device, torch.float32)
+                *backend.choose_optimizer(job.ranks.device, torch.float32)
             )
         self.display.say(
             f"{self.settings.model}, {self.total_steps} steps of {job.config.batch_size} on "

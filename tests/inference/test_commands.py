@@ -209,7 +209,7 @@ def test_half_a_character_gets_a_prediction(command):
 
 def test_a_model_whose_outputs_are_nan_gets_one_line(command, monkeypatch):
     monkeypatch.setattr(
-        "minbert_fast.model.multitask.MultitaskModel.outputs",
+        "minbert_fast.model.heads.Layers.forward",
         lambda *_: torch.full((1, 5), torch.nan),
     )
     result = command("evaluate", "text,label\na,1\n", "--task=sst")

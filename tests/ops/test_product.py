@@ -9,7 +9,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from minbert_fast.ops import _linear, native
+from minbert_fast.ops import _linear, abi, native, torch_internals
 from minbert_fast.ops._linear import linear
 from minbert_fast.ops.cpu import product
 from tests.backends import BF16, FP32
@@ -21,8 +21,8 @@ def emulated_library(folder):
     headers = [f"-I{Path(__file__).parent / 'emulated'}", f"-I{ROOT / 'csrc'}"]
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-D__AVX512F__", "-D__AVX512BF16__"]
     subprocess.run(["c++", *flags, *headers, *sources, "-o", folder / "emulated.so"], check=True)
-    library = ctypes.CDLL(folder / "emulated.so")
-    library.minbert_share_threads(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
+    library = abi.declare(ctypes.CDLL(folder / "emulated.so"))
+    library.minbert_share_threads(torch_internals.parallel_for())
     return library
 
 
@@ -33,7 +33,7 @@ def emulated_library(folder):
 )
 def precision(request, tmp_path_factory):
     isa, dtype = request.param
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    has_bf16 = torch_internals.has_avx512_bf16()
     if "avx2" not in native.runnable_isas() or (isa == "avx512" and not has_bf16):
         pytest.skip(f"this processor cannot run the {isa} products")
     is_emulated = isa.startswith("emulated")

@@ -4,18 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
-from minbert_fast.ops import native
+from minbert_fast.ops import abi, native
 from minbert_fast.ops.dropout import threshold_and_scale
 from minbert_fast.ops.rows import CHUNK_ROWS
 
 
 def rows(matrix: Tensor) -> Any:
-    return native.Rows(*matrix.shape, CHUNK_ROWS["cpu"])
+    return abi.Rows(*matrix.shape, CHUNK_ROWS["cpu"])
 
 
 def dropout(rate: float, seed: Tensor | None) -> Any:
-    return native.Dropout(0 if seed is None else int(seed), *threshold_and_scale(rate))
+    return abi.Dropout(0 if seed is None else int(seed), *threshold_and_scale(rate))
 
 
 def norm(weight: Tensor, bias: Tensor | None, eps: float) -> Any:
-    return native.Norm(native.array(weight), native.array(bias), eps)
+    return abi.Norm(native.array(weight), native.array(bias), eps)

@@ -3,8 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minbert_fast.ops.abi import Sequences
 from minbert_fast.ops.cpu.arguments import dropout
-from minbert_fast.ops.native import Sequences, array, cpu_library, pointer
+from minbert_fast.ops.native import array, cpu_library, pointer
 
 
 def forward(

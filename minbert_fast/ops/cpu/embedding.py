@@ -4,8 +4,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minbert_fast.ops.abi import Embeddings, Lookup
 from minbert_fast.ops.cpu.arguments import dropout, norm, rows
-from minbert_fast.ops.native import Embeddings, Lookup, array, cpu_library, pointer
+from minbert_fast.ops.native import array, cpu_library, pointer
 
 
 def forward(

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
-from ctypes import c_int64
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from minbert_fast.ops import memory
-from minbert_fast.ops.native import DTYPE_CODES, Operand, array, cpu_library, pointer
+from minbert_fast.ops.abi import DTYPE_CODES, Operand
+from minbert_fast.ops.native import array, cpu_library, pointer
 
 
 def operand(parts: Sequence[Tensor], precision: torch.dtype, transposed: bool = False) -> Any:
@@ -19,9 +19,8 @@ def operand(parts: Sequence[Tensor], precision: torch.dtype, transposed: bool = 
 def multiply(left: Any, right: Any, out: Tensor, bias: Tensor | None = None) -> Tensor:
     """out = left right^T + bias, with sums in fp32."""
     library = cpu_library()
-    library.minbert_product_workspace_bytes.restype = c_int64
     workspace = memory.empty(out, [library.minbert_product_workspace_bytes(left)], torch.uint8)
-    threads = c_int64(torch.get_num_threads())
+    threads = torch.get_num_threads()
     library.minbert_product(
         left, right, pointer(bias), array(out), pointer(workspace, torch.uint8), threads
     )
