@@ -25,6 +25,8 @@ def tiny_config(family="bert", **changes):
         "intermediate_size": 48,
         "max_position_embeddings": 64,
     }
+    if family == "distilbert":
+        sizes["hidden_dim"] = sizes.pop("intermediate_size")
     return transformers.AutoConfig.for_model(family, **sizes | changes)
 
 

@@ -1,7 +1,6 @@
 """The `minbert-fast` commands. Each imports what it needs, so that `--help` is instant."""
 
 import sys
-from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -293,10 +292,7 @@ def export(
     """Save one task as a stock model, which runs without this package. Prints how to use it."""
     from minbert_fast.inference import commands
 
-    # transformers imports DeepSpeed to save a model, and DeepSpeed logs to stdout.
-    with redirect_stdout(sys.stderr):
-        program = commands.export(model, task, output)
-    print(program)
+    print(commands.export(model, task, output))
 
 
 @app.command()

@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import torch
-
-from minbert_fast.encoder.packed import PackedTokens
-from minbert_fast.families.family import position_origin
-from minbert_fast.ops import Packing
 
 _Column = TypeVar("_Column")
 
@@ -44,15 +39,6 @@ class Sequences:
         shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
         index = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         return Sequences(self.ids[index], self.types[index], lengths)
-
-    def pack(self, config: Any) -> PackedTokens:
-        """For the model of that config. RoBERTa has one token type, even in a pair."""
-        columns = self.ids, self.types * (config.type_vocab_size > 1)
-        ids, types, positions = (
-            torch.from_numpy(values).long()
-            for values in (*columns, self.positions(position_origin(config)))
-        )
-        return PackedTokens(ids, types, positions, Packing(self.lengths.tolist()))
 
 
 def join(parts: Sequence[Sequences]) -> Sequences:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from minbert_fast.encoder import packed, structure
 from minbert_fast.errors import warn_fallback
-from minbert_fast.ops import modes
+from minbert_fast.families.family import Family
+from minbert_fast.ops import modes, torch_internals
 
 # The rest of these leave an encoder's result as it is.
 _KNOWN = {"output_attentions", "output_hidden_states", "return_dict"}
@@ -19,9 +20,9 @@ def warn_of_stock(reason: str) -> None:
     warn_fallback(f"the encoder is using transformers' padded computation, because {reason}")
 
 
-def option(bert: Any, kwargs: dict[str, Any], name: str) -> Any:
+def option(model: Any, kwargs: dict[str, Any], name: str) -> Any:
     value = kwargs.get(name)
-    return getattr(bert.config, name) if value is None else value
+    return getattr(model.config, name) if value is None else value
 
 
 def is_traced_whole() -> bool:
@@ -35,28 +36,30 @@ def is_traced_whole() -> bool:
 
 @torch.compiler.assume_constant_result
 def _forbids_graph_breaks() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    if forbids := InstructionTranslator.current_tx().one_graph:
+    if forbids := torch_internals.forbids_graph_breaks():
         warn_of_stock("fullgraph=True forbids reading the mask")
     return forbids
 
 
 def call_reason(
-    bert: Any, inputs: Iterable[Tensor | None], args: tuple[Any, ...], kwargs: dict[str, Any]
+    family: Family,
+    model: Any,
+    inputs: Iterable[Tensor | None],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> str | None:
     """All that can be told without reading a tensor's values."""
     return (
         modes.transform_reason()
         or _input_reason(inputs)
-        or packed.unsupported_reason(bert.config)
-        or structure.unrecognised(bert)
-        or _argument_reason(bert, args, kwargs)
+        or packed.unsupported_reason(family, model.config)
+        or structure.unrecognised(family, model)
+        or _argument_reason(model, args, kwargs)
     )
 
 
 def batch_reason(
-    bert: Any, real: Tensor, shape: torch.Size, unmasked_positions: Tensor | None
+    model: Any, real: Tensor, shape: torch.Size, unmasked_positions: Tensor | None
 ) -> str | None:
     if real.shape != shape:
         return "the attention mask is not [batch, length]"
@@ -64,7 +67,7 @@ def batch_reason(
         return "the batch is empty"
     if unmasked_positions is not None and (unmasked_positions.diff() != 1).any():
         return "position_ids jump and there is no mask, which can mark sequences packed in a row"
-    if bert.config._attn_implementation != "sdpa" and not real.any(1).all():
+    if model.config._attn_implementation != "sdpa" and not real.any(1).all():
         return "a row is all padding, which each kind of attention treats in its own way"
     return None
 
@@ -76,10 +79,10 @@ def _input_reason(inputs: Iterable[Tensor | None]) -> str | None:
     return None
 
 
-def _argument_reason(bert: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if option(bert, kwargs, "output_attentions"):
+def _argument_reason(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if option(model, kwargs, "output_attentions"):
         return "output_attentions is set"
-    if not isinstance(option(bert, kwargs, "output_hidden_states"), bool | None):
+    if not isinstance(option(model, kwargs, "output_hidden_states"), bool | None):
         return "output_hidden_states names layers"
     for name, value in kwargs.items():
         if value is not None and name not in _KNOWN:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,35 +10,37 @@ from torch import Tensor
 from minbert_fast.encoder import packed
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.errors import warn_fallback
+from minbert_fast.families.views import Encoder
 from minbert_fast.ops import Packing, backend
 
 _SMALLEST = 64
 _BUCKETS_PER_DOUBLING = 4
 
 
-def encode(bert: Any, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
+def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
     """`packed.encode`, through graphs where the model's `graph_replay` is set."""
-    if not getattr(bert, "graph_replay", False):
-        return packed.encode(bert, tokens, rows)
-    if reason := _eager_reason(bert, tokens):
+    if not getattr(encoder.module, "graph_replay", False):
+        return packed.encode(encoder, tokens, rows)
+    if reason := _eager_reason(encoder, tokens):
         warn_fallback(f"graph_replay has no effect, because {reason}")
-        return packed.encode(bert, tokens, rows)
+        return packed.encode(encoder, tokens, rows)
     filled = _fill_bucket(tokens)
     if rows is None:
-        states = _compiled()(bert, filled)[: tokens.packing.tokens]
+        states = _compiled()(encoder, filled)[: tokens.packing.tokens]
     else:
-        states = _compiled()(bert, filled, _pad(rows, _bucket(len(rows))))[: len(rows)]
+        states = _compiled()(encoder, filled, _pad(rows, _bucket(len(rows))))[: len(rows)]
     return states.clone()  # The next replay overwrites a graph's output.
 
 
-def _eager_reason(bert: Any, tokens: PackedTokens) -> str | None:
+def _eager_reason(encoder: Encoder, tokens: PackedTokens) -> str | None:
+    model = encoder.module
     if (device := tokens.ids.device).type != "cuda":
         return "the model is not on a GPU"
     if tokens.onlookers is not None:
         return "padded positions are computed"
-    if bert.training and bert.is_gradient_checkpointing:
+    if model.training and model.is_gradient_checkpointing:
         return "activation checkpointing is on"
-    if backend.choose(device, bert.dtype).name == backend.REFERENCE:
+    if backend.choose(device, model.dtype).name == backend.REFERENCE:
         return "the reference back end is running"
     return None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from minbert_fast import families
 from minbert_fast.encoder import padded
 from minbert_fast.errors import InputError
 
@@ -45,9 +46,8 @@ def load_whole(from_pretrained: Callable[..., Any], name: Any, /, *args: Any, **
     model, info = from_pretrained(name, *args, output_loading_info=True, **kwargs)
     # Checkpoints of token-level tasks have no pooler, and a subclass may add a head; transformers
     # reports those.
-    if missing := sorted(
-        k for k in info["missing_keys"] if k.startswith(("embeddings.", "encoder."))
-    ):
+    parts = families.of_class(type(model)).parts
+    if missing := sorted(key for key in info["missing_keys"] if key.partition(".")[0] in parts):
         raise InputError(
             f"{name} lacks {len(missing)} of the encoder's tensors, such as {missing[0]}; "
             "they would be random"

@@ -6,7 +6,7 @@ stock place, with the code that it was shipped with.
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -14,58 +14,45 @@ import torch
 import transformers
 from torch import nn
 
-from minbert_fast.families import family
-from minbert_fast.ops import modes
+from minbert_fast.families.family import Family, Leaf, Stack
+from minbert_fast.families.views import Encoder
+from minbert_fast.ops import modes, torch_internals
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
 from minbert_fast.ops.norm_module import FusedLayerNorm
 
-_GELU = transformers.activations.GELUActivation
-_LINEAR, _NORM = (nn.Linear,), (nn.LayerNorm, FusedLayerNorm)
-_WITH_BIAS = _LINEAR + _NORM
-_OUTPUT = {"dense": _LINEAR, "LayerNorm": _NORM, "dropout": (nn.Dropout,)}
-_TABLES = ("word_embeddings", "position_embeddings", "token_type_embeddings")
-# Each part's children. A string is a part of the family's own, such as BertLayer for "Layer".
-_CHILDREN: dict[str, dict[str, Any]] = {
-    "Model": {"embeddings": "Embeddings", "encoder": "Encoder"},
-    "Embeddings": dict.fromkeys(_TABLES, (nn.Embedding,))
-    | {"LayerNorm": _NORM, "dropout": (nn.Dropout,)},
-    "Encoder": {"layer": (nn.ModuleList,)},
-    "Layer": {"attention": "Attention", "intermediate": "Intermediate", "output": "Output"},
-    "Attention": {"self": "SelfAttention", "output": "SelfOutput"},
-    "SelfAttention": {"query": _LINEAR, "key": _LINEAR, "value": _LINEAR, "dropout": (nn.Dropout,)},
-    "SelfOutput": _OUTPUT,
-    "Intermediate": {"dense": _LINEAR, "intermediate_act_fn": (_GELU,)},
-    "Output": _OUTPUT,
+_CLASSES: dict[Leaf, tuple[type, ...]] = {
+    Leaf.TABLE: (nn.Embedding,),
+    Leaf.LINEAR: (nn.Linear,),
+    Leaf.NORM: (nn.LayerNorm, FusedLayerNorm),
+    Leaf.DROPOUT: (nn.Dropout,),
+    Leaf.GELU: (transformers.activations.GELUActivation,),
 }
-_PART_OF = {prefix + part: part for prefix in family.FAMILIES.values() for part in _CHILDREN}
 _ATTENTION_FUNCTIONS = {
     "sdpa": "sdpa_attention_forward",
     "flex_attention": "flex_attention_forward",
     **{f"flash_attention_{version}": "flash_attention_forward" for version in (2, 3, 4)},
 }
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # transformers' own, which record outputs for its forward and prepare for its checkpointing.
 _HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _LORA = "peft.tuners.lora.layer", "Linear"
 
 
-def unrecognised(bert: Any) -> str | None:
+def unrecognised(family: Family, model: nn.Module) -> str | None:
     """What the packed path would miss in that encoder, if anything."""
-    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+    if torch_internals.has_global_hooks():
         return "every module has a hook"
-    if hasattr(bert, "_create_attention_masks") and is_patched(bert, "_create_attention_masks"):
+    if hasattr(model, "_create_attention_masks") and is_patched(model, "_create_attention_masks"):
         return "it makes its own attention masks"
-    return _children_reason("", bert, _CHILDREN["Model"]) or _attention_reason(bert)
+    reason = _children_reason(family, "", model, family.tree[family.model_class])
+    return reason or _attention_reason(family.view(model))
 
 
 def is_hooked(module: nn.Module) -> bool:
-    members = vars(module)
-    for hooks in _HOOKS:
-        for hook in members[hooks].values():
-            is_harmless = getattr(hook, "__name__", "") in _HARMLESS_HOOKS
-            if not (is_harmless and hook.__module__.startswith("transformers.")):
-                return True
-    return "forward" in members
+    for hook in torch_internals.hooks_of(module):
+        is_harmless = getattr(hook, "__name__", "") in _HARMLESS_HOOKS
+        if not (is_harmless and hook.__module__.startswith("transformers.")):
+            return True
+    return "forward" in vars(module)
 
 
 def is_patched(module: nn.Module, method: str = "forward") -> bool:
@@ -98,44 +85,61 @@ def _is_defined_as(function: Any, module: str, name: str) -> bool:
     return home.startswith(module) and function.__code__.co_qualname == name
 
 
-def _children_reason(prefix: str, module: Any, expected: dict[str, Any]) -> str | None:
-    for name, kinds in expected.items():
-        child = module._modules[name] if name in module._modules else getattr(module, name, None)
-        if reason := _module_reason(prefix + name, child, kinds):
+def _children_reason(
+    family: Family, prefix: str, module: nn.Module, expected: Mapping[str, str | Stack | Leaf]
+) -> str | None:
+    children = torch_internals.children_of(module)
+    for name, part in expected.items():
+        child: Any = children[name] if name in children else getattr(module, name, None)
+        if isinstance(part, Leaf):
+            reason = _leaf_reason(prefix + name, child, part)
+        elif isinstance(part, Stack):
+            reason = _stack_reason(family, prefix + name, child, part)
+        else:
+            reason = _part_reason(family, prefix + name, child, part)
+        if reason:
             return reason
     return None
 
 
-def _module_reason(name: str, module: Any, expected: str | tuple[type, ...]) -> str | None:
-    kind = type(module)
-    if isinstance(expected, str):
-        is_stock = kind.__module__ in family.SOURCE_MODULES
-        is_expected = is_stock and _PART_OF.get(kind.__name__) == expected
-    else:
-        is_expected = kind in expected
-    if not is_expected:
-        if expected is _LINEAR and (kind.__module__, kind.__name__) == _LORA:
-            return _adapter_reason(name, module)
-        return f"{name} is a {kind.__module__}.{kind.__name__}"
-    if kind is nn.ModuleList:
-        layers = dict.fromkeys(module._modules, "Layer")
-        return _children_reason(f"{name}.", module, layers) if layers else "it has no layers"
+def _stack_reason(family: Family, name: str, module: nn.Module, stack: Stack) -> str | None:
+    if type(module) is not nn.ModuleList:
+        return _is_another_class(name, module)
+    layers = dict.fromkeys(torch_internals.children_of(module), stack.layer_class)
+    return _children_reason(family, f"{name}.", module, layers) if layers else "it has no layers"
+
+
+def _part_reason(family: Family, name: str, module: nn.Module, part: str) -> str | None:
+    if type(module).__name__ != part or type(module).__module__ != family.source:
+        return _is_another_class(name, module)
+    if part in family.helpers and is_patched(module, family.helpers[part]):
+        return f"{part}'s code is patched"
+    reason = _code_reason(name, module)
+    return reason or _children_reason(family, f"{name}.", module, family.tree[part])
+
+
+def _is_another_class(name: str, module: nn.Module) -> str:
+    return f"{name} is a {type(module).__module__}.{type(module).__name__}"
+
+
+def _code_reason(name: str, module: nn.Module) -> str | None:
     if is_hooked(module):
         return f"{name} has a hook"
-    if not is_shipped(kind) or (expected == "Layer" and is_patched(module, "feed_forward_chunk")):
-        return f"{kind.__name__}'s code is patched"
-    if isinstance(expected, str):
-        return _children_reason(f"{name}.", module, _CHILDREN[expected])
-    return _leaf_reason(name, module)
+    return None if is_shipped(type(module)) else f"{type(module).__name__}'s code is patched"
 
 
-def _leaf_reason(name: str, module: Any) -> str | None:
-    if type(module) is nn.Embedding:
-        if module.sparse or module.max_norm or module.scale_grad_by_freq:
-            return f"{name} sets sparse, max_norm or scale_grad_by_freq"
-    elif type(module) in _WITH_BIAS and module.bias is None:
+def _leaf_reason(name: str, module: Any, leaf: Leaf) -> str | None:
+    if (kind := type(module)) not in _CLASSES[leaf]:
+        if leaf is Leaf.LINEAR and (kind.__module__, kind.__name__) == _LORA:
+            return _adapter_reason(name, module)
+        return _is_another_class(name, module)
+    if reason := _code_reason(name, module):
+        return reason
+    if leaf is Leaf.TABLE and (module.sparse or module.max_norm or module.scale_grad_by_freq):
+        return f"{name} sets sparse, max_norm or scale_grad_by_freq"
+    if leaf in (Leaf.LINEAR, Leaf.NORM) and module.bias is None:
         return f"{name} has no bias"
-    for key, tensor in module._parameters.items():
+    for key, tensor in torch_internals.parameters_of(module).items():
         if tensor is not None and not modes.is_plain(tensor):
             return f"{name}.{key} is {modes.describe(tensor)}"
     return None
@@ -148,13 +152,13 @@ def _adapter_reason(name: str, adapter: Any) -> str | None:
             return f"{name} uses PEFT's {kind}"
     if any(map(is_hooked, adapter.modules())):
         return f"{name} has a hook"
-    return _module_reason(f"{name}.base_layer", adapter.base_layer, _LINEAR)
+    return _leaf_reason(f"{name}.base_layer", adapter.base_layer, Leaf.LINEAR)
 
 
-def _attention_reason(bert: Any) -> str | None:
+def _attention_reason(encoder: Encoder) -> str | None:
     functions = set()
-    for index, layer in enumerate(bert.encoder.layer):
-        attention = layer.attention.self
+    for index, layer in enumerate(encoder.layers):
+        attention = layer.attention
         config = attention.config
         if attention.is_causal or vars(config).get("is_causal"):
             return f"layer {index}'s attention is causal"

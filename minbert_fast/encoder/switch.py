@@ -8,25 +8,30 @@ wrapper such as PEFT's calls `forward` itself.
 import inspect
 import logging
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from functools import cache, wraps
 from typing import Any, TypeVar
 
 from torch import nn
 
+from minbert_fast import families
 from minbert_fast.encoder import padded, readers, structure
 from minbert_fast.encoder.model import BertModel
 from minbert_fast.errors import InputError, warn_fallback
-from minbert_fast.families import family
 
 Model = TypeVar("Model")
 
-_ENCODER = "Model"
-_SENTENCE_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
-_TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM", "ForPreTraining")
-_HEADS = _SENTENCE_HEADS + _TOKEN_HEADS
-_KINDS = (_ENCODER, *_HEADS, "ForQuestionAnswering")
-_KIND_OF = {prefix + kind: kind for prefix in family.FAMILIES.values() for kind in _KINDS}
 _UNLABELLED = -100
+
+
+class _Role(Enum):
+    ENCODER = auto()
+    SENTENCE_HEAD = auto()
+    TOKEN_HEAD = auto()
+    SPAN_HEAD = auto()  # Its softmax runs over padded positions too.
+
+
+_HEADS = (_Role.SENTENCE_HEAD, _Role.TOKEN_HEAD)
 
 
 def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
@@ -38,7 +43,7 @@ def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
     root = _root(model)
     found = list(_encoders(root, [] if root is model else [model]))
     if not found:
-        raise InputError(f"cannot accelerate {_describe(model)}: it holds no {family.NAMES}")
+        raise InputError(f"cannot accelerate {_describe(model)}: it holds no {families.titles()}")
     for encoder, _ in found:
         if _overrides_forward(encoder) and not _is_packed(encoder):
             raise InputError(f"cannot accelerate {type(encoder).__name__}: it has its own forward")
@@ -48,7 +53,7 @@ def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
                 warn_fallback(f"accelerate has no effect: {_describe(encoder)}.forward is wrapped")
             _switch(encoder)
         reader = _possible_reader(holders)
-        if holders and _kind(holders[-1]) in _HEADS and not _overrides_forward(holders[-1]):
+        if holders and _role(holders[-1]) in _HEADS and not _overrides_forward(holders[-1]):
             _switch(holders[-1])
         if exact_padding is not None:
             encoder.exact_padding = exact_padding
@@ -76,7 +81,7 @@ def _root(model: Any) -> nn.Module:
 
 def _encoders(module: nn.Module, holders: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
     """Each with all that holds it, from the outermost."""
-    if _kind(module) == _ENCODER:
+    if _role(module) is _Role.ENCODER:
         yield module, holders
     for child in module.children():
         if not any(child is holder for holder in holders):
@@ -91,15 +96,24 @@ def _describe(model: Any) -> str:
     return outer if names[:1] in ([], [outer]) else f"{outer} ({names[0]})"
 
 
+def _stock_role(kind: type) -> _Role | None:
+    """Of one of transformers' own classes."""
+    if (family := families.by_source(kind.__module__)) is None:
+        return None
+    roles = {"Model": _Role.ENCODER, "ForQuestionAnswering": _Role.SPAN_HEAD}
+    roles |= dict.fromkeys(family.sentence_heads, _Role.SENTENCE_HEAD)
+    roles |= dict.fromkeys(family.token_heads, _Role.TOKEN_HEAD)
+    return roles.get(kind.__name__.removeprefix(family.prefix))
+
+
 def _stock_class(kind: type) -> Any:
     """transformers' class that `kind` is or extends, if it is one that we know."""
-    stock = (each for each in kind.__mro__[::-1] if each.__module__ in family.SOURCE_MODULES)
-    return next((each for each in stock if each.__name__ in _KIND_OF), None)
+    return next(filter(_stock_role, reversed(kind.__mro__)), None)
 
 
-def _kind(module: nn.Module) -> str | None:
+def _role(module: nn.Module) -> _Role | None:
     stock = _stock_class(type(module))
-    return stock and _KIND_OF[stock.__name__]
+    return stock and _stock_role(stock)
 
 
 def _is_switched(module: nn.Module) -> bool:
@@ -125,14 +139,14 @@ def _possible_reader(holders: list[Any]) -> Any:
 
 
 def _will_tell(holder: Any) -> bool:
-    if _kind(holder) not in _HEADS or _overrides_forward(holder):
+    if _role(holder) not in _HEADS or _overrides_forward(holder):
         return False
     # A wrapper from before the switch goes on calling the stock method.
     return _is_switched(holder) or "forward" not in vars(holder)
 
 
 def _say_who_reads(reader: Any) -> None:
-    if _kind(reader) != "ForQuestionAnswering":  # It certainly does.
+    if _role(reader) is not _Role.SPAN_HEAD:  # It certainly does.
         logging.getLogger("minbert_fast").warning(
             f"minbert_fast: padded positions are computed too, which is slower, as "
             f"{type(reader).__name__} may read them; if it does not, pass exact_padding=False"
@@ -147,11 +161,11 @@ def _switch(module: nn.Module) -> None:
 
 @cache
 def _switched(original: Any) -> type:
-    kind = _KIND_OF[_stock_class(original).__name__]
-    if kind == _ENCODER:
+    role = _stock_role(_stock_class(original))
+    if role is _Role.ENCODER:
         forward = padded.replacing(original)
     else:
-        forward = _telling_what_it_reads(original, kind in _SENTENCE_HEADS)
+        forward = _telling_what_it_reads(original, role is _Role.SENTENCE_HEAD)
     members = {
         "forward": forward,
         "__reduce_ex__": lambda self, _: (_blank, (original,), self.__getstate__()),
@@ -170,6 +184,7 @@ def _blank(original: type) -> Any:
 
 
 def _telling_what_it_reads(original: Any, is_sentence_head: bool) -> Callable[..., Any]:
+    family = families.of_class(original)
     parameters = list(inspect.signature(original.forward).parameters)
     labels_at = parameters.index("labels") - 1 if "labels" in parameters else len(parameters)
 
@@ -181,7 +196,7 @@ def _telling_what_it_reads(original: Any, is_sentence_head: bool) -> Callable[..
         elif _is_packed(encoder):
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
             if is_sentence_head:
-                kwargs[padded.READS] = encoder.pooler or self.classifier
+                kwargs[padded.READS] = family.first_token_reader(self)
             elif labels is not None:
                 kwargs[padded.READS] = labels != _UNLABELLED
         return original.forward(self, *args, **kwargs)

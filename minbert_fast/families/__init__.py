@@ -1,1 +1,39 @@
-"""Families of encoders."""
+"""The encoders that the packed path computes. A new one is a `Family`, and a line in `FAMILIES`."""
+
+from typing import Any
+
+from minbert_fast.families.bert import Bert
+from minbert_fast.families.family import Family
+from minbert_fast.families.roberta import Roberta, XLMRoberta
+from minbert_fast.families.views import Encoder
+
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for family in (
+        Bert(),
+        Roberta(),
+        XLMRoberta(),
+    )
+}
+
+
+def titles() -> str:
+    *others, last = (family.title for family in FAMILIES.values())
+    return f"{', '.join(others)} or {last}"
+
+
+def by_source(source: str) -> Family | None:
+    """The family whose classes that module defines."""
+    return next((family for family in FAMILIES.values() if family.source == source), None)
+
+
+def of_class(model_class: type) -> Family:
+    """A model's config cannot tell its family, as another model, such as DPR, may lend its own."""
+    for base in model_class.__mro__:
+        if family := by_source(base.__module__):
+            return family
+    raise TypeError(f"{model_class.__name__} is not a {titles()}")
+
+
+def view(model: Any) -> Encoder:
+    return of_class(type(model)).view(model)

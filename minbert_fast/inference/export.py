@@ -11,11 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minbert_fast.errors import InputError
+from minbert_fast.families import FAMILIES
+from minbert_fast.families.family import Family
 from minbert_fast.inference.output import staged
 from minbert_fast.kinds.one_label.losses import Loss
 from minbert_fast.model import heads
 from minbert_fast.model.multitask import is_built_in
-from minbert_fast.model.saving import Saved
+from minbert_fast.model.saving import Saved, save_stock
 from minbert_fast.storing import share_weights
 
 # A stock classifier puts a layer and tanh between [CLS] and its output. With inputs scaled down by
@@ -51,7 +53,9 @@ def export_task(saved: Saved, task: str, folder: Path) -> str:
         write = _write_bi_encoder
     else:
         is_plain = spec.pooling in ("cls", "pooler") and not spec.hidden
-        write = _write_classifier if is_plain else _write_stack
+        write = (
+            _write_classifier if is_plain and _family(saved).has_tanh_classifier else _write_stack
+        )
     with staged(folder.resolve()) as partial:
         program = write(saved, task, partial, json.dumps(str(folder), ensure_ascii=False))
         _write_tokenizer(saved, partial)
@@ -63,8 +67,9 @@ def _write_classifier(saved: Saved, task: str, folder: Path, name: str) -> str:
     bert, spec = saved.model.bert, saved.model.specs[task]
     loss = spec.build_loss()
     weight, bias = _output_layer(saved.model.heads[task], loss)
-    pooler = bert.pooler.dense.state_dict()
-    if spec.pooling == "cls":
+    if spec.pooling == "pooler":
+        pooler = bert.pooler.dense.state_dict()
+    else:
         width = weight.shape[1]
         pooler = {"weight": _SHRINK * torch.eye(width), "bias": torch.zeros(width)}
         weight = weight / _SHRINK
@@ -77,16 +82,12 @@ def _write_classifier(saved: Saved, task: str, folder: Path, name: str) -> str:
     config.sentence_transformers = {"activation_fn": _IDENTITY}
     with torch.random.fork_rng([]):
         stock = transformers.AutoModelForSequenceClassification.from_config(config)
-    encoder = stock.base_model
-    for part in ("embeddings", "encoder"):
-        getattr(encoder, part).load_state_dict(getattr(bert, part).state_dict())
-    if encoder.pooler is None:  # RoBERTa keeps the same two layers in its head.
-        hidden, last = stock.classifier.dense, stock.classifier.out_proj
-    else:
-        hidden, last = encoder.pooler.dense, stock.classifier
+    for part in _family(saved).parts:
+        getattr(stock.base_model, part).load_state_dict(getattr(bert, part).state_dict())
+    hidden, last = _family(saved).classifier_layers(stock)
     hidden.load_state_dict(pooler)
     last.load_state_dict({"weight": weight, "bias": bias})
-    stock.save_pretrained(folder)
+    save_stock(stock, folder)
     if spec.task.is_pair:
         return _cross_encoder_program(name, loss)
     label = 'result["label"]' if loss.labels.values.dtype == object else 'int(result["label"])'
@@ -153,7 +154,7 @@ def _write_modules(
 ) -> None:
     """sentence-transformers' layout, under the names that its old and new versions both read."""
     bert, pooling = saved.model.bert, saved.model.specs[task].pooling
-    bert.save_pretrained(folder)
+    save_stock(bert, folder)
     if pooling == "pooler":
         dense = [(bert.pooler.dense.weight, bert.pooler.dense.bias, _TANH), *dense]
     modes = {f"pooling_mode_{key}": key == _POOLING_KEYS[pooling] for key in _POOLING_KEYS.values()}
@@ -180,10 +181,14 @@ def _write_modules(
 def _write_tokenizer(saved: Saved, folder: Path) -> None:
     tokenizer = copy.deepcopy(saved.tokenizer)
     tokenizer.model_max_length = saved.max_length
-    types = ["token_type_ids"] * (saved.model.bert.config.type_vocab_size > 1)
+    types = ["token_type_ids"] if _family(saved).token_types(saved.model.bert.config) > 1 else []
     tokenizer.init_kwargs["model_input_names"] = ["input_ids", *types, "attention_mask"]
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"]
     tokenizer.save_pretrained(folder)
+
+
+def _family(saved: Saved) -> Family:
+    return FAMILIES[saved.model.bert.config.model_type]
 
 
 def _write_json(path: Path, content: Any) -> None:

@@ -10,11 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minbert_fast import families
 from minbert_fast.course.tasks import Task
 from minbert_fast.data.tokens import Sequences, join
 from minbert_fast.encoder.graphs import encode
+from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.families.views import Encoder
 from minbert_fast.kinds.one_label.losses import LOSSES, Loss
 from minbert_fast.model.heads import HEADS, Head, HeadShape
+from minbert_fast.model.packing import pack
 from minbert_fast.model.pooling import POOLINGS
 
 
@@ -69,6 +73,10 @@ class MultitaskModel(nn.Module):
     def device(self) -> torch.device:
         return self.bert.device
 
+    @property
+    def encoder(self) -> Encoder:
+        return families.view(self.bert)
+
     def send(self, values: np.ndarray) -> Tensor:
         """To the model's device. A blocking copy would wait for all the work before it."""
         return torch.from_numpy(values).to(self.device, non_blocking=True)
@@ -79,28 +87,34 @@ class MultitaskModel(nn.Module):
 
     def pool(self, groups: Sequence[tuple[Sequences, str]]) -> list[Tensor]:
         """Encodes groups of sequences in one call, and pools each group as it names."""
-        tokens = join([sequences for sequences, _ in groups]).pack(self.bert.config).to(self.device)
+        encoder, tokens = self.encoder, self._pack(join([sequences for sequences, _ in groups]))
         poolings = [POOLINGS[name] for _, name in groups]
         offsets = tokens.packing.offsets
         if all(pooling.first_token_only for pooling in poolings):
-            states = encode(self.bert, tokens, rows=offsets[:-1])
+            states = encode(encoder, tokens, rows=offsets[:-1])
             offsets = torch.arange(len(offsets), device=self.device)
             parts = states.split([len(sequences) for sequences, _ in groups])
         else:
-            parts = encode(self.bert, tokens).split([len(sequences.ids) for sequences, _ in groups])
+            parts = encode(encoder, tokens).split([len(sequences.ids) for sequences, _ in groups])
         ends = accumulate(len(sequences) for sequences, _ in groups)
         vectors, start = [], 0
         for pooling, part, end in zip(poolings, parts, ends, strict=True):
-            vectors.append(pooling(self.bert, part, offsets[start : end + 1] - offsets[start]))
+            vectors.append(pooling(encoder, part, offsets[start : end + 1] - offsets[start]))
             start = end
         return vectors
 
     def outputs(self, task: str, inputs: Sequence[Sequences]) -> Tensor:
         return self.heads[task](*self.pool([(each, self.specs[task].pooling) for each in inputs]))
 
+    def states(self, texts: Sequences, tokens: np.ndarray | None = None) -> Tensor:
+        """[tokens, hidden], for a head on tokens: of all in `texts`, or of those chosen."""
+        return encode(
+            self.encoder, self._pack(texts), None if tokens is None else self.send(tokens)
+        )
+
     def word_logits(self, texts: Sequences, tokens: np.ndarray) -> Tensor:
         assert self.mlm is not None
-        states = encode(
-            self.bert, texts.pack(self.bert.config).to(self.device), rows=self.send(tokens)
-        )
-        return self.mlm(states, self.bert.embeddings.word_embeddings.weight)
+        return self.mlm(self.states(texts, tokens), self.encoder.embeddings.words.weight)
+
+    def _pack(self, texts: Sequences) -> PackedTokens:
+        return pack(texts, self.bert.config).to(self.device)

@@ -1,5 +1,6 @@
 """The `model/` folder: a stock BERT and its tokenizer, with the heads in two files beside them."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,10 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from minbert_fast import families
 from minbert_fast.course.tasks import BUILT_IN, Task
 from minbert_fast.encoder.model import load_whole
 from minbert_fast.errors import InputError, first_line
-from minbert_fast.families import family
 from minbert_fast.kinds.one_label.losses import LOSSES
 from minbert_fast.model.heads import HEADS
 from minbert_fast.model.multitask import HeadSpec, MultitaskModel
@@ -34,13 +35,22 @@ class Saved(NamedTuple):
 
 
 def save_model(folder: Path, model: MultitaskModel, tokenizer: Any, max_length: int) -> None:
-    model.bert.save_pretrained(folder)
+    save_stock(model.bert, folder)
     tokenizer.save_pretrained(folder)
     save_file(model.heads.state_dict(), folder / _HEADS)
     share_weights(folder)
     tasks = {task: asdict(spec) for task, spec in model.specs.items()}
     description = {"version": FORMAT_VERSION, "max_length": max_length, "tasks": tasks}
     (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+
+
+def save_stock(model: Any, folder: Path) -> None:
+    """As `save_pretrained`, which would import DeepSpeed. No two of its weights may be tied."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.save_pretrained(folder)
+    tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def load_model(folder: Path) -> Saved:
@@ -84,11 +94,17 @@ def load_config(name: str | Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(
         name, trust_remote_code=False, attn_implementation="sdpa"
     )
-    if config.model_type not in family.FAMILIES:
-        raise InputError(f"cannot use {name}: it is a {config.model_type}, not a {family.NAMES}")
+    if config.model_type not in families.FAMILIES:
+        raise InputError(
+            f"cannot use {name}: it is a {config.model_type}, not a {families.titles()}"
+        )
     if getattr(config, "quantization_config", None):
         raise InputError(f"cannot use {name}: it is quantised")
     return config
+
+
+def longest_sequence(config: Any) -> int:
+    return families.FAMILIES[config.model_type].longest_sequence(config)
 
 
 def load_encoder(name: str | Path, **options: Any) -> Any:

@@ -102,8 +102,13 @@ def _in_tokens(
 ) -> tuple[dict[str, Any], list[str]]:
     # These take seconds to import.
     from minbert_fast.data.tokenising import tokenise, unknown_token_notes
-    from minbert_fast.families.family import longest_sequence
-    from minbert_fast.model.saving import case_notes, load_config, load_tokenizer, loading
+    from minbert_fast.model.saving import (
+        case_notes,
+        load_config,
+        load_tokenizer,
+        loading,
+        longest_sequence,
+    )
 
     with loading(model):
         tokenizer = load_tokenizer(model, config := load_config(model))

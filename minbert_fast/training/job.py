@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minbert_fast.errors import InputError
-from minbert_fast.families.family import longest_sequence
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import backend
 from minbert_fast.settings.loading import Config
@@ -77,6 +76,7 @@ def prepare(config: Config, output: Path | None, resume: bool, ranks: Ranks) -> 
 
 def load_model(config: Config, corpus: Corpus) -> tuple[MultitaskModel, Tokeniser]:
     # transformers takes seconds to import, which a mistyped path should not wait for.
+    from minbert_fast.model.saving import longest_sequence
     from minbert_fast.training.pretrained import load_pretrained
 
     settings = config.settings

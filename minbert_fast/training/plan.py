@@ -80,13 +80,6 @@ def module_of(parameter: str) -> str:
     return ENCODER if first == "bert" else first
 
 
-def depth_of(parameter: str, layers: int) -> int:
-    """How many layers down from the heads. The last is at 1, and the embeddings are lowest."""
-    if parameter.startswith("bert.encoder.layer."):
-        return layers - int(parameter.split(".")[3])
-    return layers + 1 if parameter.startswith("bert.embeddings.") else 0
-
-
 def plan_stages(
     config: Config, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser
 ) -> list[StagePlan]:

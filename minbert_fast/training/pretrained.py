@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from minbert_fast.course.tasks import Task
 from minbert_fast.encoder.packed import unsupported_reason
 from minbert_fast.errors import InputError
+from minbert_fast.families import FAMILIES
 from minbert_fast.model.multitask import MultitaskModel, WordPredictor
 from minbert_fast.model.saving import (
     case_notes,
@@ -41,12 +41,13 @@ def load_pretrained(
         task: chosen.head_spec(tasks[task], config.hidden_size)
         for task, chosen in settings.active_tasks.items()
     }
-    if info["missing_keys"] and any(spec.pooling == "pooler" for spec in specs.values()):
-        notes.append(f"{name} has no pooler, so that starts from random weights")
-    own_rate = config.classifier_dropout
-    model = MultitaskModel(
-        bert, specs, config.hidden_dropout_prob if own_rate is None else own_rate
-    )
+    family = FAMILIES[config.model_type]
+    if any(spec.pooling == "pooler" for spec in specs.values()):
+        if family.view(bert).pooler is None:
+            raise InputError(f"{family.title} has no pooler; choose the pooling cls, mean or max")
+        if info["missing_keys"]:
+            notes.append(f"{name} has no pooler, so that starts from random weights")
+    model = MultitaskModel(bert, specs, family.head_dropout(config))
     if any(stage.objective == "mlm" for stage in settings.stages):
         model.mlm = _word_predictor(name, notes)
     for param in model.parameters():
@@ -64,7 +65,8 @@ def load_pretrained(
 
 def _checked_config(name: str, settings: Settings) -> Any:
     config = load_config(name)
-    if reason := unsupported_reason(config):
+    family = FAMILIES[config.model_type]
+    if reason := unsupported_reason(family, config):
         raise InputError(f"cannot train {name}: {reason}")
     # transformers 5 drops the weights of other kinds, and goes on as if they were absolute.
     if (positions := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
@@ -72,8 +74,7 @@ def _checked_config(name: str, settings: Settings) -> Any:
             f"cannot train {name}: its position_embedding_type is {positions}, not absolute"
         )
     if settings.dropout is not None:
-        config.hidden_dropout_prob = config.attention_probs_dropout_prob = settings.dropout
-        config.classifier_dropout = None
+        family.set_dropout(config, settings.dropout)
     if (settings.layers or 0) > config.num_hidden_layers:
         raise InputError(
             f"minbert.layers is {settings.layers}; {name} has {config.num_hidden_layers}"
@@ -85,11 +86,10 @@ def _checked_config(name: str, settings: Settings) -> Any:
 def _word_predictor(name: str, notes: list[str]) -> WordPredictor:
     with loading(name):
         stock, info = load_word_predictor(name)
-    if any(key.endswith("dense.weight") for key in info["missing_keys"]):
+    transform, bias = FAMILIES[stock.config.model_type].word_predictor(stock)
+    missing = {param for key, param in stock.named_parameters() if key in info["missing_keys"]}
+    if not missing.isdisjoint(transform.parameters()):
         notes.append(
             f"{name} has no masked-language-model head, so that starts from random weights"
         )
-    if stock.config.model_type == "bert":
-        return WordPredictor(stock.cls.predictions.transform, stock.cls.predictions.bias.data)
-    head = stock.lm_head
-    return WordPredictor(nn.Sequential(head.dense, nn.GELU(), head.layer_norm), head.bias.data)
+    return WordPredictor(transform, bias)

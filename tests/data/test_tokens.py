@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from minbert_fast.data.masking import Masker
 from minbert_fast.data.tokenising import tokenise
 from minbert_fast.data.tokens import Sequences
+from minbert_fast.model.packing import pack
 from tests.models import tiny_config
 
 
@@ -18,7 +19,7 @@ def sequences(lists):
 @given(st.lists(st.lists(st.integers(0, 99), min_size=1), min_size=1), st.data())
 def test_packing_any_rows_lays_them_end_to_end(lists, data):
     rows = data.draw(st.lists(st.integers(0, len(lists) - 1)))
-    packed = sequences(lists).take(np.array(rows, dtype=np.int64)).pack(tiny_config())
+    packed = pack(sequences(lists).take(np.array(rows, dtype=np.int64)), tiny_config())
     assert packed.ids.tolist() == [token for row in rows for token in lists[row]]
     assert packed.types.tolist() == (packed.ids % 2).tolist()
     assert packed.positions.tolist() == [i for row in rows for i in range(len(lists[row]))]

@@ -29,7 +29,7 @@ def results(model, inputs, everywhere=False):
     """The outputs at real tokens, and the gradients of a fixed random projection of them."""
     output = model(**inputs)
     outputs = {"states": output.last_hidden_state[(inputs["attention_mask"] != 0) | everywhere]}
-    if output.pooler_output is not None:
+    if "pooler_output" in output:
         outputs["pooled"] = output.pooler_output
     rng = torch.Generator().manual_seed(0)
     loss = sum(

@@ -12,13 +12,15 @@ from minbert_fast import BertModel, FusedAdamW
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.encoder import graphs, packed
 from minbert_fast.errors import FallbackWarning
+from minbert_fast.families import view
+from minbert_fast.model.packing import pack
 from tests.models import randomised, tiny_config
 
 
 def tokens_of(lengths):
     lengths = np.array(lengths)
     ids = np.random.default_rng(0).integers(1, 100, lengths.sum())
-    return Sequences(ids, ids % 2, lengths).pack(tiny_config())
+    return pack(Sequences(ids, ids % 2, lengths), tiny_config())
 
 
 def model_pair(device="cpu", **config):
@@ -29,7 +31,7 @@ def model_pair(device="cpu", **config):
 
 
 def results(model, tokens, rows):
-    states = graphs.encode(model, tokens, rows)
+    states = graphs.encode(view(model), tokens, rows)
     grads = torch.autograd.grad(states.sin().mean(), list(model.parameters()))
     return states, [grad.clone() for grad in grads]
 
@@ -83,7 +85,9 @@ def test_the_trace_draws_new_dropout_under_autocast(traced):
 def test_a_cpu_says_that_it_replays_nothing():
     (model, eager), tokens = model_pair(), tokens_of([3, 4])
     with pytest.warns(FallbackWarning, match="not on a GPU"):
-        assert torch.equal(graphs.encode(model.eval(), tokens), packed.encode(eager.eval(), tokens))
+        assert torch.equal(
+            graphs.encode(view(model.eval()), tokens), packed.encode(view(eager.eval()), tokens)
+        )
 
 
 @pytest.mark.gpu

@@ -40,7 +40,7 @@ class Run:
     model: Path
     output: Path
     settings: dict = field(default_factory=dict)
-    config: Path = ROOT / "configs" / "ds.json"
+    config: Path | None = ROOT / "configs" / "ds.json"
 
     def but(self, settings, name="other"):
         return replace(self, output=self.output.with_name(name), settings=self.settings | settings)
@@ -61,7 +61,7 @@ class Run:
     def flags(self):
         named = {"config": self.config, "model": self.model, "output": self.output}
         return [
-            *(f"--{name}={value}" for name, value in named.items()),
+            *(f"--{name}={value}" for name, value in named.items() if value),
             *(f"--set={each}" for each in self.assignments),
         ]
 

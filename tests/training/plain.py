@@ -33,7 +33,8 @@ class Plain(nn.Module):
         self.bert.load_state_dict(job.model.bert.state_dict())
 
     def rate_scales(self, decay):
-        downwards = [*reversed(self.bert.encoder.layer), self.bert.embeddings]
+        (layers,) = (each for each in self.bert.modules() if isinstance(each, nn.ModuleList))
+        downwards = [*reversed(layers), self.bert.embeddings]
         return {p: decay**n for n, part in enumerate(downwards, 1) for p in part.parameters()}
 
     def pool(self, pooling, *texts):
@@ -42,7 +43,7 @@ class Plain(nn.Module):
         states = output.last_hidden_state
         return {
             "cls": states[:, 0],
-            "pooler": output.pooler_output,
+            "pooler": output.get("pooler_output"),
             "mean": (states * real).sum(1) / real.sum(1),
             "max": states.masked_fill(real == 0, -torch.inf).amax(1),
         }[pooling]

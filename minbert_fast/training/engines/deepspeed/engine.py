@@ -20,7 +20,7 @@ from minbert_fast.settings.schema import Settings, Stage
 from minbert_fast.training.engines.deepspeed import internals
 from minbert_fast.training.engines.deepspeed.config import PRECISIONS, EngineConfig
 from minbert_fast.training.engines.deepspeed.shards import Shards
-from minbert_fast.training.plan import StagePlan, depth_of, module_of
+from minbert_fast.training.plan import StagePlan, module_of
 from minbert_fast.training.ranks import Ranks
 
 Computation = Callable[[MultitaskModel], Tensor]
@@ -91,7 +91,7 @@ class Engine:
         for param in self._trainable.values():
             param.requires_grad_()
         self._optimizer = config.optimizer_class(
-            self._groups(plan.stage, model.bert.config.num_hidden_layers),
+            self._groups(plan.stage, model.encoder.depths()),
             lr=plan.stage.lr,
             betas=settings.betas,
             eps=settings.eps,
@@ -196,10 +196,10 @@ class Engine:
         self.gathered()
         self._engine.destroy()
 
-    def _groups(self, stage: Stage, layers: int) -> list[dict[str, Any]]:
+    def _groups(self, stage: Stage, depths: dict[Any, int]) -> list[dict[str, Any]]:
         members: dict[tuple[str, float, bool], list[Tensor]] = defaultdict(list)
         for name, param in self._trainable.items():
-            lr_scale = stage.layer_lr_decay ** depth_of(name, layers)
+            lr_scale = stage.layer_lr_decay ** depths.get(param, 0)
             members[module_of(name), lr_scale, param.dim() > 1].append(param)
         return [
             {

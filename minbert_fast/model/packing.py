@@ -1,0 +1,26 @@
+"""From tokenised texts to the encoder's input."""
+
+from typing import Any
+
+import torch
+
+from minbert_fast.data.tokens import Sequences
+from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.families import FAMILIES
+from minbert_fast.ops import Packing
+
+
+def pack(sequences: Sequences, config: Any) -> PackedTokens:
+    """For the model of that config, on the host."""
+    family = FAMILIES[config.model_type]
+    ids, types, positions = (
+        torch.from_numpy(values).long()
+        for values in (
+            sequences.ids,
+            sequences.types,
+            sequences.positions(family.position_origin(config)),
+        )
+    )
+    if family.token_types(config) == 1:  # As in RoBERTa, even for a pair.
+        types = torch.zeros_like(types)
+    return PackedTokens(ids, types, positions, Packing(sequences.lengths.tolist()))
