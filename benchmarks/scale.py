@@ -21,16 +21,18 @@ _COMMAND = (sys.executable, "-m", "minbert_fast")
 _LOAD = """
 import sys, time
 from minbert_fast.model.saving import load_config, load_tokenizer
-from minbert_fast.training.corpus import Corpus, Tokeniser
+from minbert_fast.training.corpus import Corpus
+from minbert_fast.training.tokeniser import RunTokeniser
 from minbert_fast.settings.schema import Settings
 
 settings = Settings(tasks={"pairs": {"train": sys.argv[1]}})
-tokeniser = Tokeniser(load_tokenizer(settings.model, load_config(settings.model)), 512, [])
+tokeniser = RunTokeniser(load_tokenizer(settings.model, load_config(settings.model)), 512, [])
 started = time.perf_counter()
 corpus = Corpus.read(settings)
 corpus.fingerprints()
 read = time.perf_counter()
-tokens = [tokeniser.inputs(each["pairs"], separate=False) for each in (corpus.train, corpus.dev)]
+spec = settings.tasks["pairs"].head_spec(corpus.tasks["pairs"], width=1)
+tokens = [tokeniser.for_head(spec, x["pairs"]).inputs for x in (corpus.train, corpus.dev)]
 print(f"{read - started:.1f} | {time.perf_counter() - read:.1f}", end="")
 """
 # The least that any program could spend: `csv.reader` and the Rust tokenizer, keeping nothing.

@@ -1,14 +1,42 @@
 """Progress on stderr: a live bar on a terminal, and a line now and then in a log."""
 
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+Row = TypeVar("Row")
 
 _SECONDS_BETWEEN_LINES = 30
+
+
+def _console(visible: bool = True) -> Console:
+    return Console(
+        stderr=True,
+        quiet=not visible,
+        # A notebook gets plain lines, as rich's own display there needs widgets.
+        force_jupyter=False,
+        force_terminal=sys.stderr is not None and sys.stderr.isatty(),
+        markup=False,
+        highlight=False,
+        emoji=False,
+        soft_wrap=True,
+    )
+
+
+def counting(rows: Iterable[Row], visible: bool = True) -> Iterator[Row]:
+    """Shows how many have passed, if there is a terminal."""
+    if not (visible and (console := _console()).is_terminal):
+        yield from rows
+        return
+    columns = TextColumn("{task.completed:,.0f} rows"), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
+        yield from progress.track(rows)
 
 
 class Bar:
@@ -35,14 +63,7 @@ class Bar:
 
 class Display:
     def __init__(self, visible: bool) -> None:
-        self._console = Console(
-            stderr=True,
-            quiet=not visible,
-            markup=False,
-            highlight=False,
-            emoji=False,
-            soft_wrap=True,
-        )
+        self._console = _console(visible)
         self._progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(),

@@ -26,12 +26,6 @@ def _print_utf8() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
 
 
-class _Kind(StrEnum):
-    classes = "classes"
-    ordered = "ordered"
-    score = "score"
-
-
 _File = Annotated[Path, Argument(metavar="FILE")]
 _Texts = Annotated[
     list[str] | None,
@@ -48,7 +42,10 @@ _Ignored = Annotated[
     list[str] | None,
     Option(metavar="VALUE", help="Rows with this label count as unlabelled. Repeatable."),
 ]
-_KindFlag = Annotated[_Kind | None, Option(help="Of the labels. Default: as they look.")]
+_KindFlag = Annotated[
+    str | None,
+    Option(metavar="NAME", help="classes, ordered or score. Default: as the labels look."),
+]
 
 
 def _one_label(columns: list[str] | None) -> str | None:

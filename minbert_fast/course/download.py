@@ -1,7 +1,7 @@
 """`download`: the built-in tasks' public data, as a folder that --data takes."""
 
 import csv
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -10,6 +10,7 @@ from minbert_fast.course.tasks import BUILT_IN, course_file
 from minbert_fast.data.columns import find_columns
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.storing import staged
 
 _GLUE_FILES = ("train-00000-of-00001.parquet", "validation-00000-of-00001.parquet")
 # Each task's data set on the Hub, and its train and dev files there.
@@ -37,18 +38,12 @@ def download(folder: Path) -> tuple[dict[str, int], list[str]]:
         if (folder / name).exists():
             raise InputError(f"{folder / name} exists; choose another folder")
     counts, notes = {}, []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".", folder) as scratch:
-            for name, (task, repository, file) in sources.items():
-                fetched = _fetch(repository, file)
-                rows = CompleteRows(find_columns(fetched, BUILT_IN[task].wanted))
-                counts[name] = _write(Path(scratch, name), task, rows)
-                notes += rows.notes
-            for name in sources:
-                Path(scratch, name).replace(folder / name)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    with ExitStack() as files:
+        for name, (task, repository, file) in sources.items():
+            partial = files.enter_context(staged(folder / name))
+            rows = CompleteRows(find_columns(_fetch(repository, file), BUILT_IN[task].wanted))
+            counts[name] = _write(partial, task, rows)
+            notes += rows.notes
     return counts, [*notes, NOTICE]
 
 
@@ -63,12 +58,12 @@ def _write(path: Path, name: str, rows: CompleteRows) -> int:
     task, count = BUILT_IN[name], 0
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
-        writer.writerow(["id", *task.text_columns, task.labels.column])
+        writer.writerow(["id", *task.text_columns, task.kind.column])
         for line, texts, label in rows:
-            if rows.is_unlabelled(label, task.labels):
+            if rows.is_unlabelled(label, task.kind):
                 rows.skip_unlabelled(line, label)
                 continue
-            rows.target(task.labels, line, label)
+            rows.target(task.kind, line, label)
             writer.writerow([count, *texts, label])
             count += 1
     return count

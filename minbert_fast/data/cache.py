@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,8 @@ import numpy as np
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import batches, has_plain_back_end, tokenise
 from minbert_fast.data.tokens import Sequences
-from minbert_fast.errors import first_line
+from minbert_fast.errors import InputError, first_line
+from minbert_fast.storing import staged
 
 _SMALLEST = 10_000  # Fewer rows take under a second to tokenise.
 _MAX_BYTES = 4 << 30
@@ -42,8 +42,8 @@ def cached_tokenise(
     sequences = tokenise(tokenizer, columns, max_length)
     try:
         _store(path, sequences)
-    except OSError as error:
-        say(f"cannot keep tokens in {path.parent} ({error.strerror}); XDG_CACHE_HOME moves it")
+    except InputError as error:
+        say(f"cannot keep tokens ({error}); XDG_CACHE_HOME moves their folder")
     return sequences
 
 
@@ -58,15 +58,12 @@ def _digest(tokenizer: Any, columns: Sequence[Sequence[Text]], max_length: int) 
 
 
 def _store(path: Path, tokens: Sequences) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        partial = Path(scratch, path.name)
+    with staged(path) as partial:
         np.savez(
             partial, ids=tokens.ids, types=tokens.types, lengths=tokens.lengths, cut=tokens.cut
         )
-        partial.replace(path)
     total = 0
-    with suppress(FileNotFoundError):  # Another rank may be pruning too.
+    with suppress(OSError):  # Another rank may be pruning too.
         for each in sorted(path.parent.glob("tokens-*.npz"), key=os.path.getmtime, reverse=True):
             if (total := total + each.stat().st_size) > _MAX_BYTES and each != path:
                 each.unlink()

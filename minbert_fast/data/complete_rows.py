@@ -1,18 +1,26 @@
 """Streams the rows that have their texts and a label, and names the others."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from itertools import compress
 from operator import not_
+from typing import Any, Protocol
 
 from minbert_fast.data.columns import Columns
 from minbert_fast.data.rows import Rows, Tally
 from minbert_fast.data.spellings import class_key, is_missing, quoted
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.one_label.labels import MAX_CLASSES, Labels
 
 _MARKERS_NAMED = 5
+_SPELLINGS_CACHED = 10_000
+
+
+class Parser(Protocol):
+    """Of a task's labels."""
+
+    def parse(self, text: str) -> Any: ...
+
+    def why_not(self, text: str) -> str: ...
 
 
 class CompleteRows:
@@ -47,9 +55,9 @@ class CompleteRows:
         if is_empty:
             raise self.nothing_left()
 
-    def with_targets(self, labels: Labels) -> Iterator[tuple[int, list[str], float]]:
+    def with_targets(self, labels: Parser) -> Iterator[tuple[int, list[str], Any]]:
         """The rows that have a label, and what it is to a model."""
-        is_unlabelled = lru_cache(MAX_CLASSES)(lambda x: self.is_unlabelled(x, labels))
+        is_unlabelled = lru_cache(_SPELLINGS_CACHED)(lambda x: self.is_unlabelled(x, labels))
         is_empty = True
         for line, texts, label in self:
             if is_unlabelled(label):
@@ -60,7 +68,7 @@ class CompleteRows:
         if is_empty:
             raise self.nothing_left()
 
-    def is_unlabelled(self, label: str, labels: Labels | None) -> bool:
+    def is_unlabelled(self, label: str, labels: Parser | None) -> bool:
         if class_key(label) in self._ignored:
             return True
         return is_missing(label) and (labels is None or labels.parse(label) is None)
@@ -69,9 +77,9 @@ class CompleteRows:
         self._unlabelled.add(line)
         self._markers[label] = None
 
-    def target(self, labels: Labels, line: int, label: str) -> float:
+    def target(self, labels: Parser, line: int, label: str) -> Any:
         if (value := labels.parse(label)) is None:
-            fault = replace(labels, column=self.columns.label).why_not(label)
+            fault = f"{self.columns.label} is {labels.why_not(label)}"
             raise InputError(
                 f"{self.columns.path}, line {line}: {fault}; --ignore-label leaves such rows out"
             )

@@ -1,29 +1,21 @@
-"""Turns a table into a task's labelled examples. No row is left out without a note."""
+"""A task's labelled examples, in memory."""
 
-import sys
-from array import array
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from minbert_fast.data.complete_rows import CompleteRows
-from minbert_fast.data.long_texts import Shelf, Text
+from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
-from minbert_fast.data.spellings import plain_numbers, score
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.one_label.doubts import doubts
-from minbert_fast.kinds.one_label.inferring import infer_labels
-from minbert_fast.kinds.one_label.labels import MAX_CLASSES, Labels
 
 
 @dataclass
 class Examples:
     path: Path
     texts: list[list[Text]]  # One list for each text column.
-    labels: np.ndarray
+    labels: np.ndarray  # As targets.
     lines: np.ndarray
     notes: list[str] = field(default_factory=list)
 
@@ -32,10 +24,6 @@ class Examples:
 
     def rows(self) -> Iterator[tuple[Text, ...]]:
         return zip(*self.texts, strict=True)
-
-    def class_counts(self, labels: Labels) -> dict[str, int]:
-        counts = np.bincount(self.labels.astype(np.int64), minlength=labels.classes)
-        return dict(zip(labels.names, counts.tolist(), strict=True))
 
     def first(self, count: int | None) -> "Examples":
         texts = [column[:count] for column in self.texts]
@@ -64,72 +52,6 @@ class Examples:
         return Tally.of(n for n, row in zip(self.lines, self.rows(), strict=True) if row in shared)
 
 
-def read_examples(
-    rows: CompleteRows, labels: Labels | None, kind: str | None = None
-) -> tuple[Examples, Labels]:
-    """Without `labels`, it works them out from the file and `kind`."""
-    path, column = rows.columns.path, rows.columns.label
-    texts: list[list[Text]] = [[] for _ in rows.columns.texts]
-    lines, words, shelf = array("q"), 0, Shelf()
-    spellings: list[str] = []
-    first_lines: dict[str, int] = {}
-    for numbers, (*columns, found) in rows.blocks():
-        for row in _telling_rows(rows, found, first_lines):
-            line, label = numbers[row], found[row]
-            if label not in first_lines:
-                first_lines[label] = line
-                if labels and not rows.is_unlabelled(label, labels):
-                    rows.target(labels, line, label)
-                elif score(label) is None:
-                    words += 1
-        for each, values in zip(texts, columns, strict=True):
-            each.extend(shelf.keeping_long(values))
-        lines.extend(numbers)
-        spellings.extend(map(sys.intern, found))
-        if words > 4 * MAX_CLASSES:  # Well past the limit, as one class may have several spellings.
-            break
-
-    unlabelled = _unlabelled(rows, first_lines, labels)
-    first_lines = {label: line for label, line in first_lines.items() if label not in unlabelled}
-    if unlabelled:
-        for line, label in zip(lines, spellings, strict=True):
-            if label in unlabelled:
-                rows.skip_unlabelled(line, label)
-    if not first_lines:
-        raise rows.nothing_left()
-    notes = rows.notes
-    if labels is None:
-        try:
-            labels = infer_labels(str(path), column, first_lines, kind)
-        except InputError as error:  # The rows that were left out may be the cause.
-            raise InputError("; ".join([str(error), *notes])) from None
-        counts = Counter(filter(first_lines.__contains__, spellings))
-        notes += [f"{path}: {note}" for note in doubts(labels, counts)]
-    targets = {label: rows.target(labels, line, label) for label, line in first_lines.items()}
-    targets |= dict.fromkeys(unlabelled, np.nan)
-    encoded = np.fromiter((targets.get(label, np.inf) for label in spellings), float)
-    unseen = np.flatnonzero(np.isinf(encoded)).tolist()  # Between a block's extremes.
-    if labels.are_classes:
-        encoded[unseen] = [rows.target(labels, lines[row], spellings[row]) for row in unseen]
-    else:
-        encoded[unseen] = labels.encode([float(spellings[row]) for row in unseen])
-    examples = Examples(path, texts, encoded, np.array(lines), notes)
-    return examples.take(np.flatnonzero(~np.isnan(encoded))) if unlabelled else examples, labels
-
-
-def _telling_rows(rows: CompleteRows, spellings: list[str], seen: Collection[str]) -> Sequence[int]:
-    """Those of a block whose labels may say something new about the column."""
-    if all(label in seen for label in set(spellings)):
-        return []
-    # With too many for classes, only the lowest and the highest of plain numbers matter.
-    if len(seen) > 2 * MAX_CLASSES and (values := plain_numbers(spellings)):
-        ignored = map(score, rows.columns.reading.ignored_labels)
-        if set(values).isdisjoint(ignored):
-            return sorted(values.index(extreme) for extreme in (min(values), max(values)))
-    return range(len(spellings))
-
-
-def _unlabelled(rows: CompleteRows, spellings: Collection[str], labels: Labels | None) -> set[str]:
-    if labels is None and "+" in spellings:
-        labels = Labels("", ("+", "-"))  # Beside a plus, a minus is a class.
-    return {label for label in spellings if rows.is_unlabelled(label, labels)}
+def spread(values: np.ndarray) -> dict[str, float]:
+    quantiles = np.quantile(values, [0, 0.5, 0.95, 1]).tolist()
+    return dict(zip(("min", "median", "95%", "max"), quantiles, strict=True))

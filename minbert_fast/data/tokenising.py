@@ -1,6 +1,7 @@
 """Turns texts into token arrays, at the tokenizer's speed and in bounded memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
 
@@ -14,6 +15,15 @@ from minbert_fast.data.tokens import Sequences, join
 _CHARACTERS = 500_000
 _PER_TEXT = 50  # What even an empty text costs, in characters.
 _UNKNOWN_SHARE = 0.05  # Worth a note.
+
+
+@dataclass
+class Tokeniser:
+    tokenizer: Any
+    max_length: int
+
+    def __call__(self, columns: Sequence[Sequence[Text]]) -> Sequences:
+        return tokenise(self.tokenizer, columns, self.max_length)
 
 
 def tokenise(tokenizer: Any, columns: Sequence[Sequence[Text]], max_length: int) -> Sequences:

@@ -32,7 +32,8 @@ class Sequences:
             return np.arange(len(self.ids)) - np.repeat(self.starts, self.lengths)
         is_counted = self.ids != origin
         counts = np.concatenate([[0], np.cumsum(is_counted)])
-        return origin + (counts[1:] - np.repeat(counts[self.starts], self.lengths)) * is_counted
+        within = counts[1:] - np.repeat(counts[self.starts], self.lengths)
+        return np.where(is_counted, origin + within, origin)
 
     def take(self, rows: np.ndarray) -> "Sequences":
         lengths = self.lengths[rows]

@@ -47,11 +47,7 @@ def embed(embeddings: Embeddings, tokens: PackedTokens, words: Tensor | None = N
     """`words` stands in for the word table."""
     word, position, norm = embeddings.words, embeddings.positions, embeddings.norm
     table, padding = (word.weight, word.padding_idx) if words is None else (words, None)
-    types = (
-        torch.zeros_like(position.weight[:1])
-        if embeddings.types is None
-        else embeddings.types.weight
-    )
+    types = embeddings.types.weight if embeddings.types else torch.zeros_like(position.weight[:1])
     return ops.embedding_layer_norm(
         (tokens.ids, tokens.types, tokens.positions),
         (table, types, position.weight),

@@ -1,7 +1,7 @@
 """`evaluate`, `predict`, `embed` and `export`, on files. Notes and progress go to stderr."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import transformers
-from tqdm import tqdm
 
+from minbert_fast.course.submission import Submission
 from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.rows import Row, Rows, Tally
@@ -20,7 +20,8 @@ from minbert_fast.data.text import filled
 from minbert_fast.errors import InputError
 from minbert_fast.inference import output
 from minbert_fast.inference.export import export_task
-from minbert_fast.inference.runner import Item, Runner, chunks
+from minbert_fast.inference.runner import Runner, chunks
+from minbert_fast.progress import counting
 
 
 def evaluate(
@@ -35,8 +36,8 @@ def evaluate(
     runner = _load(model, precision)
     known = runner.task(runner.choose(task))
     rows = CompleteRows(find_columns(path, known.wanted.given(texts, label), reading))
-    examples = (((line, each), target) for line, each, target in rows.with_targets(known.labels))
-    result = runner.evaluate(known.name, _with_progress(examples))
+    examples = (((line, each), target) for line, each, target in rows.with_targets(known.kind))
+    result = runner.evaluate(known.name, counting(examples))
     _report(runner, path, rows.notes)
     return result | {"skipped": rows.skipped}
 
@@ -57,18 +58,14 @@ def predict(
     count, has_ids = len(columns.texts), columns.place("id") is not None
     source = Rows(columns, [*columns.texts, "id"] if has_ids else columns.texts)
     rows = _KeptRows(path, iter(source))
-    classes = known.labels.names[: runner.probabilities(task, runner.outputs(task, [])).shape[1]]
+    classes = runner.model.specs[task].probability_names
     table = (
-        output.Submission(sys.stdout, task)
-        if submission
-        else output.PredictionTable(sys.stdout, classes)
+        Submission(sys.stdout, task) if submission else output.PredictionTable(sys.stdout, classes)
     )
     formulas, number, last_id = Tally(), 0, "0"
-    for chunk in rows.chunks(count):
-        outputs = runner.outputs(task, [(line, each[:count]) for line, each in chunk if each])
-        results = zip(
-            runner.predictions(task, outputs), runner.probabilities(task, outputs), strict=True
-        )
+    for chunk in rows.chunks(count, shows_count=not sys.stdout.isatty()):
+        answers = runner.answers(task, [(line, each[:count]) for line, each in chunk if each])
+        results = zip(*answers, strict=True)
         for line, values in chunk:
             prediction, probabilities = next(results) if values else (None, ())
             if has_ids and values:
@@ -76,7 +73,7 @@ def predict(
             else:
                 # Among ids that are numbers, a damaged row's number would pass for one.
                 name = "" if has_ids and last_id.isdecimal() else str(number)
-            given = [name, prediction]
+            given = [name, known.kind.cell(prediction) if values else None]
             name, prediction = cells = [output.as_text(cell) for cell in given]
             if cells != given:
                 formulas.add(line)
@@ -133,8 +130,8 @@ class _KeptRows:
             raise InputError(f"{path}: no text in it")
         self._path, self._rows, self._empty = path, chain([first], rows), Tally()
 
-    def chunks(self, texts: int) -> Iterator[list[Row]]:
-        for chunk in chunks(_with_progress(self._rows)):
+    def chunks(self, texts: int, shows_count: bool = True) -> Iterator[list[Row]]:
+        for chunk in chunks(counting(self._rows, shows_count)):
             for line, values in chunk:
                 if values and not all(values[:texts]):
                     self._empty.add(line)
@@ -167,10 +164,6 @@ def _load(model: Path, precision: str, device: str | None = None) -> Runner:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return Runner(model, device, precision)
-
-
-def _with_progress(rows: Iterable[Item]) -> Iterable[Item]:
-    return tqdm(rows, unit=" rows", disable=None, leave=False)  # Only on a terminal.
 
 
 def _report(runner: Runner, path: Path, notes: list[str]) -> None:

@@ -1,7 +1,7 @@
 """`Predictor`: a trained model's face in Python."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from minbert_fast.data.rows import Tally, cell_text, whole_characters
-from minbert_fast.errors import InputError, TruncationWarning
+from minbert_fast.data.sources.table import plain_name
+from minbert_fast.errors import InputError, TruncationWarning, counted
 from minbert_fast.inference.export import export_task
 from minbert_fast.inference.runner import Numbered, Runner, chunks
 from minbert_fast.inference.search import Neighbours, nearest
+from minbert_fast.kinds.one_label.classes import Classes
 
-# Strings for a task of one text, and pairs of strings for a task of two.
-Examples = Iterable[str] | Iterable[Sequence[str]]
+# Strings for a task of one text, pairs of strings for a task of two, or rows with named columns.
+Examples = Iterable[str] | Iterable[Sequence[str]] | Iterable[Mapping[str, Any]]
 
 
 class Predictor:
@@ -37,17 +39,18 @@ class Predictor:
 
     def classes(self, task: str | None = None) -> list[int] | list[str]:
         """In the order of the columns of `probabilities`. Empty for a score."""
-        return self._runner.task(self._runner.choose(task)).labels.values.tolist()
+        kind = self._runner.task(self._runner.choose(task)).kind
+        return kind.values.tolist() if isinstance(kind, Classes) else []
 
     def predict(self, examples: Examples, task: str | None = None) -> np.ndarray:
         """Each example's class or score."""
-        return self._read(self._runner.predictions, examples, self._runner.choose(task))
+        return self._read("predictions", examples, self._runner.choose(task))
 
     def probabilities(self, examples: Examples, task: str | None = None) -> np.ndarray:
         """[examples, classes]"""
-        if self._runner.loss(task := self._runner.choose(task)).reads_a_score:
+        if not self._runner.model.specs[task := self._runner.choose(task)].probability_names:
             raise InputError(f"the {task} head gives a score, not probabilities; use predict")
-        return self._read(self._runner.probabilities, examples, task)
+        return self._read("probabilities", examples, task)
 
     def evaluate(
         self, examples: Examples, labels: Iterable[float], task: str | None = None
@@ -55,11 +58,11 @@ class Predictor:
         """The number of examples, their accuracy or Pearson correlation, and their mean loss."""
         task = self._runner.choose(task)
         known = self._runner.task(task)
-        texts, values = list(_checked(examples, known.is_pair)), []
+        texts, values = list(_checked(examples, known.text_columns)), []
         for index, label in enumerate(_rows(labels)):
             cell = label[0] if _is_a_row(label) and len(label) == 1 else label
-            if (value := known.labels.parse(cell_text(cell))) is None:
-                raise InputError(f"label {index} is {label!r}; expected {known.labels}")
+            if (value := known.kind.parse(cell_text(cell))) is None:
+                raise InputError(f"label {index} is {label!r}; expected {known.kind}")
             values.append(value)
         if not texts or len(texts) != len(values):
             raise InputError(f"got {len(texts)} examples and {len(values)} labels")
@@ -71,7 +74,7 @@ class Predictor:
         """[texts, hidden size], pooled as `task` does."""
         runner, pooling = self._runner, self._runner.pooling(task)
         parts = [np.empty((0, runner.width), np.float32)]
-        for chunk in chunks(_checked(texts, are_pairs=False)):
+        for chunk in chunks(_checked(texts, ("text",))):
             parts.append(runner.vectors(pooling, chunk))
         self._warn(stacklevel=3)
         return np.concatenate(parts)
@@ -91,32 +94,44 @@ class Predictor:
         """Saves a task as a stock model. Returns a program that uses it."""
         return export_task(self._runner.saved, self._runner.choose(task), Path(folder))
 
-    def _read(
-        self, read: Callable[[str, torch.Tensor], np.ndarray], examples: Examples, task: str
-    ) -> np.ndarray:
-        parts = [read(task, self._runner.outputs(task, []))]
-        for chunk in chunks(_checked(examples, self._runner.task(task).is_pair)):
-            parts.append(read(task, self._runner.outputs(task, chunk)))
+    def _read(self, field: str, examples: Examples, task: str) -> np.ndarray:
+        runner = self._runner
+        parts = chunks(_checked(examples, runner.task(task).text_columns))
+        found = [getattr(runner.answers(task, part), field) for part in parts]
         self._warn(stacklevel=4)
-        return np.concatenate(parts)
+        return np.concatenate(found) if found else getattr(runner.answers(task, []), field)
 
     def _warn(self, stacklevel: int) -> None:
         count, self._runner.cut = self._runner.cut.count, Tally()
         if count:
-            note = f"cut {count} text{'s' * (count > 1)} to {self._runner.saved.max_length} tokens"
+            note = f"cut {counted(count, 'text')} to {self._runner.saved.max_length} tokens"
             warnings.warn(f"minbert_fast: {note}", TruncationWarning, stacklevel=stacklevel)
 
 
-def _checked(examples: Any, are_pairs: bool) -> Iterator[Numbered]:
-    """Stripped, as the texts of a file are in training."""
-    wanted = "a pair of strings" if are_pairs else "a string"
+def _checked(examples: Any, columns: Sequence[str]) -> Iterator[Numbered]:
+    """Stripped, as the texts of a file are in training. `columns` are the task's."""
+    wanted = "a pair of strings" if len(columns) == 2 else "a string"
     if isinstance(examples, str):
         raise InputError(f"expected a list, with {wanted} for each example; got one string")
+    if hasattr(examples, "itertuples") and len(examples.columns) > len(columns):
+        examples = examples[_named(examples.columns, columns)]
     for index, example in enumerate(_rows(examples)):
+        if isinstance(example, Mapping):
+            example = [example[name] for name in _named(example, columns)]
         texts = list(example) if _is_a_row(example) else [example]
-        if len(texts) != 1 + are_pairs or not all(isinstance(text, str) for text in texts):
+        if len(texts) != len(columns) or not all(isinstance(text, str) for text in texts):
             raise InputError(f"example {index} is {example!r:.60}; expected {wanted}")
         yield index, [whole_characters(text.strip()) for text in texts]
+
+
+def _named(present: Iterable[Any], columns: Sequence[str]) -> list[Any]:
+    spellings = {plain_name(str(name)): name for name in present}
+    if not all(plain_name(name) in spellings for name in columns):
+        raise InputError(
+            f"expected the column {' and '.join(columns)}, or the texts alone; got the columns "
+            f"{', '.join(map(str, spellings.values())):.200}"
+        )
+    return [spellings[plain_name(name)] for name in columns]
 
 
 def _rows(values: Any) -> Iterable[Any]:

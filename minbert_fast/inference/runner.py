@@ -4,22 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minbert_fast.course.tasks import Task
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
-from minbert_fast.data.tokenising import tokenise
-from minbert_fast.data.tokens import Sequences, column_groups, cut_examples, example_lengths
+from minbert_fast.data.tokenising import Tokeniser
+from minbert_fast.data.tokens import cut_examples
 from minbert_fast.errors import InputError
+from minbert_fast.inference.loading import load_model
+from minbert_fast.kinds.head import Encoded, Model
+from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import RunningScore
-from minbert_fast.kinds.one_label.losses import Loss
-from minbert_fast.model.heads import HEADS
-from minbert_fast.model.saving import load_model
 
 Item = TypeVar("Item")
 Texts = Sequence[str]  # Of one example.
@@ -27,6 +26,11 @@ Numbered = tuple[int, Texts]  # With its line in a file, or its index in a list.
 
 _CHUNK = 512
 _PRECISIONS = ("fp32", "bf16")
+
+
+class Answers(NamedTuple):
+    predictions: np.ndarray  # As the training data spelt its labels.
+    probabilities: np.ndarray  # With no columns where the head gives none.
 
 
 def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -60,67 +64,62 @@ class Runner:
     def task(self, name: str) -> Task:
         return self.model.specs[name].task
 
-    def loss(self, task: str) -> Loss:
-        return self.model.specs[task].build_loss()
-
     def pooling(self, task: str | None) -> str:
         """By default a bi-encoder's, and first of all one that compares the vectors themselves."""
         if task is not None:
-            return self.model.specs[self.choose(task)].pooling
-        specs = [spec for spec in self.model.specs.values() if HEADS[spec.head].separate]
-        specs.sort(key=lambda spec: HEADS[spec.head].has_layers)
-        return specs[0].pooling if specs else "mean"
+            return self.model.specs[self.choose(task)].vector_pooling
+        specs = [spec for spec in self.model.specs.values() if spec.separate]
+        specs.sort(key=lambda spec: not spec.compares_vectors)
+        return specs[0].vector_pooling if specs else "mean"
 
-    def outputs(self, task: str, examples: Sequence[Numbered]) -> Tensor:
-        """The head's logits or score for each example."""
+    def answers(self, task: str, examples: Sequence[Numbered]) -> Answers:
+        spec = self.model.specs[task]
         if not examples:
-            return torch.empty(0, self.loss(task).outputs)
-        is_separate = HEADS[self.model.specs[task].head].separate
-        return self._run(partial(self.model.outputs, task), examples, is_separate)
-
-    def predictions(self, task: str, outputs: Tensor) -> np.ndarray:
-        """As the training data spelt its labels."""
-        return self.task(task).labels.decode(self.loss(task).predict(outputs).numpy())
-
-    def probabilities(self, task: str, outputs: Tensor) -> np.ndarray:
-        """[examples, classes], or no columns where the head gives a score."""
-        loss = self.loss(task)
-        logits = loss.class_logits(outputs)
-        has_them = not loss.reads_a_score and logits.shape[1] == loss.labels.classes
-        return (logits.softmax(1) if has_them else logits[:, :0]).numpy()
+            nothing = np.empty((0, len(spec.probability_names)), np.float32)
+            return Answers(spec.task.kind.decode(spec.task.kind.stack([])), nothing)
+        predictions, probabilities = [], []
+        for batch in self._batches(examples, partial(spec.encode, targets=None)):
+            outputs = self._infer(spec.outputs, batch)
+            predictions.append(spec.predictions(outputs, batch))
+            probabilities.append(spec.probabilities(outputs, batch))
+        decoded = spec.task.kind.decode(np.concatenate(predictions))
+        return Answers(decoded, np.concatenate(probabilities))
 
     def vectors(self, pooling: str, examples: Sequence[Numbered]) -> np.ndarray:
-        return self._run(lambda each: self.model.pool([(each[0], pooling)])[0], examples).numpy()
+        def pool(model: Model, batch: Encoded) -> Tensor:
+            return model.pool([(batch.inputs[0], pooling)])[0]
 
-    def evaluate(self, task: str, examples: Iterable[tuple[Numbered, float]]) -> dict[str, float]:
-        metric, loss = self.task(task).metric, self.loss(task)
-        score, total_loss = RunningScore(metric), 0.0
+        batches = self._batches(examples, lambda tokeniser, texts: Encoded([tokeniser(texts)]))
+        return torch.cat([self._infer(pool, batch) for batch in batches]).numpy()
+
+    def evaluate(self, task: str, examples: Iterable[tuple[Numbered, Any]]) -> dict[str, float]:
+        """`examples` come with their targets."""
+        spec, kind = self.model.specs[task], self.task(task).kind
+        scores, count, total_loss = list(map(RunningScore, kind.metrics)), 0, 0.0
         for chunk in chunks(examples):
-            texts, values = zip(*chunk, strict=True)
-            outputs, labels = self.outputs(task, texts), np.array(values)
-            score.add(labels, loss.predict(outputs).numpy())
-            total_loss += loss(outputs, torch.from_numpy(labels).float()).sum().item()
-        return {"examples": score.count, metric: score.value, "loss": total_loss / score.count}
+            texts, targets = zip(*chunk, strict=True)
+            batches = self._batches(texts, partial(spec.encode, targets=kind.stack(targets)))
+            outcome = spec.evaluate(batches, partial(self._infer, spec.outputs))
+            for score in scores:
+                score.add(outcome)
+            count, total_loss = count + len(outcome), total_loss + float(outcome.losses.sum())
+        by_name = {score.metric.name: score.value for score in scores}
+        return {"examples": count, **by_name, "loss": total_loss / count}
 
-    def _run(
-        self,
-        compute: Callable[[list[Sequences]], Tensor],
-        examples: Sequence[Numbered],
-        is_separate: bool = False,
-    ) -> Tensor:
+    def _batches(
+        self, examples: Sequence[Numbered], encode: Callable[[Tokeniser, list[list[str]]], Encoded]
+    ) -> Iterator[Encoded]:
         numbers, texts = zip(*examples, strict=True)
         columns = [list(column) for column in zip(*texts, strict=True)]
-        groups = column_groups(columns, is_separate)
-        inputs = [tokenise(self.saved.tokenizer, each, self.saved.max_length) for each in groups]
-        for row in cut_examples(inputs):
+        encoded = encode(Tokeniser(self.saved.tokenizer, self.saved.max_length), columns)
+        for row in cut_examples(encoded.inputs):
             self.cut.add(numbers[row])
-        lengths, kind = example_lengths(inputs), self.model.device.type
-        budget = BATCH_TOKENS.get(kind, BATCH_TOKENS["cpu"])
-        with torch.no_grad(), torch.autocast(kind, torch.bfloat16, self._is_bf16):
-            parts = [
-                compute([each.take(rows) for each in inputs]).float()
-                for rows in by_token_budget(np.arange(len(lengths)), lengths, budget)
-            ]
-        if not (outputs := torch.cat(parts).cpu()).isfinite().all():
+        budget = BATCH_TOKENS.get(self.model.device.type, BATCH_TOKENS["cpu"])
+        return map(encoded.take, by_token_budget(np.arange(len(numbers)), encoded.lengths, budget))
+
+    def _infer(self, compute: Callable[[Model, Encoded], Tensor], batch: Encoded) -> Tensor:
+        with torch.no_grad(), torch.autocast(self.model.device.type, torch.bfloat16, self._is_bf16):
+            outputs = compute(self.model, batch).float().cpu()
+        if not outputs.isfinite().all():
             raise InputError("the model's outputs are not finite; train it again at a lower rate")
         return outputs

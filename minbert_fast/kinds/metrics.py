@@ -1,6 +1,6 @@
-"""Dev scores, and their bootstrap intervals."""
+"""Scores, and their bootstrap intervals."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,52 @@ _RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A task's dev examples, one entry each."""
+class Metric:
+    """Written once, for dev scores, `evaluate` and the bootstrap."""
 
-    metric: str
+    name: str
+    # From labels and predictions to [examples, any number].
+    statistics: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    reduce: Callable[[np.ndarray], float]
+    # Whether `reduce` needs only the columns' sums, so that a file's rows need not be kept.
+    is_additive: bool = True
+    lowest: float = 0.0
+
+    def from_0_to_1(self, value: Any) -> Any:
+        return (value - self.lowest) / (1 - self.lowest)
+
+
+def _hits(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    return np.column_stack([labels == predictions, np.ones(len(labels))])
+
+
+def ratio_of_sums(statistics: np.ndarray) -> float:
+    above, below = statistics.sum(0)
+    return float(above / below)
+
+
+def _pairs(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    return np.column_stack([labels, predictions])
+
+
+def _correlation(pairs: np.ndarray) -> float:
+    """0 when either side is constant, where the correlation has no value."""
+    labels, predictions = pairs.T
+    if np.ptp(labels) == 0 or np.ptp(predictions) == 0:
+        return 0.0
+    return float(np.corrcoef(labels, predictions)[0, 1])
+
+
+ACCURACY = Metric("accuracy", _hits, ratio_of_sums)
+# Sums of squares would lose the digits in which nearly equal predictions differ.
+PEARSON = Metric("pearson", _pairs, _correlation, is_additive=False, lowest=-1.0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A task's examples, one entry each. Labels and predictions are both in the form of targets."""
+
+    metric: Metric
     labels: np.ndarray
     predictions: np.ndarray
     losses: np.ndarray
@@ -21,74 +63,52 @@ class Outcome:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        columns = zip(*((x.labels, x.predictions, x.losses) for x in parts), strict=True)
+        return cls(parts[0].metric, *map(np.concatenate, columns))
+
     def take(self, rows: np.ndarray) -> "Outcome":
         return Outcome(self.metric, self.labels[rows], self.predictions[rows], self.losses[rows])
+
+    def statistics(self) -> np.ndarray:
+        return self.metric.statistics(self.labels, self.predictions)
 
 
 Outcomes = Mapping[str, Outcome]
 
 
-def are_finite(outcomes: Outcomes) -> bool:
-    return all(np.isfinite([each.predictions, each.losses]).all() for each in outcomes.values())
-
-
-def accuracy(labels: np.ndarray, predictions: np.ndarray) -> float:
-    return float(np.mean(labels == predictions))
-
-
-def pearson(labels: np.ndarray, predictions: np.ndarray) -> float:
-    """0 when either side is constant, where the correlation has no value."""
-    if np.ptp(labels) == 0 or np.ptp(predictions) == 0:
-        return 0.0
-    return float(np.corrcoef(labels, predictions)[0, 1])
-
-
-METRICS = {"accuracy": accuracy, "pearson": pearson}
-
-
 class RunningScore:
-    """A task's metric over batches, in constant memory."""
+    """A metric over the parts of a file."""
 
-    def __init__(self, metric: str) -> None:
-        self._metric, self.count, self._correct = metric, 0, 0
-        self._origin, self._sums, self._products = np.zeros(2), np.zeros(2), np.zeros((2, 2))
+    def __init__(self, metric: Metric) -> None:
+        self.metric = metric
+        self._parts: list[np.ndarray] = []
 
-    def add(self, labels: np.ndarray, predictions: np.ndarray) -> None:
-        pairs = np.stack([labels, predictions], axis=1).astype(np.float64)
-        if not self.count:
-            # Measured from the first pair, a constant side has a spread of exactly 0.
-            self._origin = pairs[0].copy()
-        pairs -= self._origin
-        self.count += len(pairs)
-        self._correct += int(np.sum(labels == predictions))
-        self._sums += pairs.sum(0)
-        self._products += pairs.T @ pairs
+    def add(self, outcome: Outcome) -> None:
+        self._parts.append(self.metric.statistics(outcome.labels, outcome.predictions))
+        if self.metric.is_additive:
+            self._parts = [np.concatenate(self._parts).sum(0, keepdims=True)]
 
     @property
     def value(self) -> float:
-        if self._metric == "accuracy":
-            return self._correct / self.count
-        spread = self._products - np.outer(self._sums, self._sums) / self.count
-        scale = np.sqrt(spread.diagonal().prod())
-        return float(spread[0, 1] / scale) if scale else 0.0
+        return self.metric.reduce(np.concatenate(self._parts))
+
+
+def are_finite(outcomes: Outcomes) -> bool:
+    arrays = (x for each in outcomes.values() for x in (each.predictions, each.losses))
+    return all(np.isfinite(array).all() for array in arrays if array.dtype != object)
 
 
 def overall(scores: Mapping[str, Any], tasks: Mapping[str, Any]) -> Any:
-    """The tasks' mean, with a correlation moved from -1..1 to 0..1. `tasks` name their metrics."""
-    on_one_scale = [
-        (value + 1) / 2 if tasks[task].metric == "pearson" else value
-        for task, value in scores.items()
-    ]
+    """The tasks' mean, with each score moved to 0..1. Each of `tasks` has a `metric`."""
+    on_one_scale = [tasks[task].metric.from_0_to_1(value) for task, value in scores.items()]
     return sum(on_one_scale) / len(on_one_scale)
-
-
-def score(outcome: Outcome) -> float:
-    return METRICS[outcome.metric](outcome.labels, outcome.predictions)
 
 
 def scores(outcomes: Outcomes) -> dict[str, float]:
     """Each task's score, and "overall"."""
-    by_task = {task: score(outcome) for task, outcome in outcomes.items()}
+    by_task = {task: each.metric.reduce(each.statistics()) for task, each in outcomes.items()}
     return {**by_task, "overall": overall(by_task, outcomes)}
 
 
@@ -110,7 +130,8 @@ def _resampled_scores(outcomes: Outcomes) -> dict[str, np.ndarray]:
     rng, resampled = np.random.default_rng(0), {}
     for task, outcome in outcomes.items():
         draws = (rng.integers(len(outcome), size=len(outcome)) for _ in range(_RESAMPLES))
-        resampled[task] = np.array([score(outcome.take(rows)) for rows in draws])
+        statistics = outcome.statistics()
+        resampled[task] = np.array([outcome.metric.reduce(statistics.take(x, 0)) for x in draws])
     return resampled | {"overall": overall(resampled, outcomes)}
 
 

@@ -32,7 +32,8 @@ class Layers(Head):
 
     def __init__(self, shape: HeadShape) -> None:
         super().__init__(shape)
-        inputs = self.features(*[torch.ones(1, shape.width)] * (1 + self.separate)).shape[1]
+        vectors = 2 if self.separate else 1
+        inputs = self.features(*[torch.ones(1, shape.width)] * vectors).shape[1]
         sizes = pairwise((inputs, *shape.hidden, shape.outputs))
         layers = [nn.Linear(*size) for size in sizes]
         for layer in layers:

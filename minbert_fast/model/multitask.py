@@ -1,9 +1,8 @@
 """One encoder with a head for each task."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,13 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast import families
-from minbert_fast.course.tasks import Task
 from minbert_fast.data.tokens import Sequences, join
 from minbert_fast.encoder.graphs import encode
 from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.families.family import Family
 from minbert_fast.families.views import Encoder
-from minbert_fast.kinds.one_label.losses import LOSSES, Loss
-from minbert_fast.model.heads import HEADS, Head, HeadShape
 from minbert_fast.model.packing import pack
 from minbert_fast.model.pooling import POOLINGS
 
@@ -27,25 +24,17 @@ def is_built_in(part: Any) -> bool:
     return part.__module__.startswith("minbert_fast.")
 
 
-@dataclass(frozen=True)
-class HeadSpec:
-    """What rebuilds a task's head. A saved model stores it."""
+class HeadRecipe(Protocol):
+    """What the model and its files need of a kind's `HeadSpec`."""
 
-    task: Task
-    head: str
-    pooling: str
-    loss: str
-    hidden: Sequence[int] = ()
-    ordinal_exponent: float = 1.5
+    def build_head(self, width: int, dropout: float) -> nn.Module: ...
 
-    def build_loss(self) -> Loss:
-        return LOSSES[self.loss](self.task.labels, self.ordinal_exponent)
+    def unknown_part(self) -> str | None: ...
 
-    def build_head(self, width: int, dropout: float) -> Head:
-        loss = self.build_loss()
-        top_score = loss.labels.top if loss.reads_a_score else None
-        shape = HeadShape(width, loss.outputs, top_score, tuple(self.hidden), dropout)
-        return HEADS[self.head](shape)
+    def stored(self) -> dict[str, Any]: ...
+
+
+Spec = TypeVar("Spec", bound=HeadRecipe)
 
 
 class WordPredictor(nn.Module):
@@ -59,8 +48,8 @@ class WordPredictor(nn.Module):
         return F.linear(self.transform(states), word_table, self.bias).float()
 
 
-class MultitaskModel(nn.Module):
-    def __init__(self, bert: Any, specs: Mapping[str, HeadSpec], dropout: float = 0.0) -> None:
+class MultitaskModel(nn.Module, Generic[Spec]):
+    def __init__(self, bert: Any, specs: Mapping[str, Spec], dropout: float = 0.0) -> None:
         super().__init__()
         self.bert, self.specs = bert, dict(specs)
         width = bert.config.hidden_size
@@ -74,8 +63,12 @@ class MultitaskModel(nn.Module):
         return self.bert.device
 
     @property
+    def family(self) -> Family:
+        return families.of_class(type(self.bert))
+
+    @property
     def encoder(self) -> Encoder:
-        return families.view(self.bert)
+        return self.family.view(self.bert)
 
     def send(self, values: np.ndarray) -> Tensor:
         """To the model's device. A blocking copy would wait for all the work before it."""
@@ -102,9 +95,6 @@ class MultitaskModel(nn.Module):
             vectors.append(pooling(encoder, part, offsets[start : end + 1] - offsets[start]))
             start = end
         return vectors
-
-    def outputs(self, task: str, inputs: Sequence[Sequences]) -> Tensor:
-        return self.heads[task](*self.pool([(each, self.specs[task].pooling) for each in inputs]))
 
     def states(self, texts: Sequences, tokens: np.ndarray | None = None) -> Tensor:
         """[tokens, hidden], for a head on tokens: of all in `texts`, or of those chosen."""

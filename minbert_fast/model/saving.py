@@ -2,11 +2,10 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 import transformers
@@ -14,12 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from minbert_fast import families
-from minbert_fast.course.tasks import BUILT_IN, Task
 from minbert_fast.encoder.model import load_whole
 from minbert_fast.errors import InputError, first_line
-from minbert_fast.kinds.one_label.losses import LOSSES
-from minbert_fast.model.heads import HEADS
-from minbert_fast.model.multitask import HeadSpec, MultitaskModel
+from minbert_fast.model.multitask import MultitaskModel, Spec
 from minbert_fast.storing import share_weights
 
 FORMAT_VERSION = 2
@@ -28,8 +24,8 @@ _CASED_SHARE = 0.02
 _PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": "sdpa"}
 
 
-class Saved(NamedTuple):
-    model: MultitaskModel
+class Saved(NamedTuple, Generic[Spec]):
+    model: MultitaskModel[Spec]
     tokenizer: Any
     max_length: int
 
@@ -39,7 +35,7 @@ def save_model(folder: Path, model: MultitaskModel, tokenizer: Any, max_length: 
     tokenizer.save_pretrained(folder)
     save_file(model.heads.state_dict(), folder / _HEADS)
     share_weights(folder)
-    tasks = {task: asdict(spec) for task, spec in model.specs.items()}
+    tasks = {task: spec.stored() for task, spec in model.specs.items()}
     description = {"version": FORMAT_VERSION, "max_length": max_length, "tasks": tasks}
     (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
 
@@ -53,7 +49,7 @@ def save_stock(model: Any, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def load_model(folder: Path) -> Saved:
+def read_model(folder: Path, read_spec: Callable[[str, dict[str, Any]], Spec]) -> Saved[Spec]:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder; give the model/ folder of a run")
     if not (folder / _DESCRIPTION).is_file():
@@ -63,30 +59,25 @@ def load_model(folder: Path) -> Saved:
     try:
         description = json.loads((folder / _DESCRIPTION).read_bytes())
         if (version := description["version"]) <= FORMAT_VERSION:
-            specs = {name: _spec(name, stored) for name, stored in description["tasks"].items()}
+            specs = {name: read_spec(name, stored) for name, stored in description["tasks"].items()}
             max_length = int(description["max_length"])
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / _DESCRIPTION} is damaged ({first_line(error)})") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format {version}; upgrade minbert_fast")
     for spec in specs.values():
-        for kind, name, table in (("head", spec.head, HEADS), ("loss", spec.loss, LOSSES)):
-            if name not in table:
-                raise InputError(
-                    f"{folder} uses the {kind} {name}, which is not built in; load it from a "
-                    "script that registers it"
-                )
+        if part := spec.unknown_part():
+            raise InputError(
+                f"{folder} uses {part}, which is not built in; load it from a script that "
+                "registers it"
+            )
     with loading(folder):
         bert = load_encoder(folder, config=load_config(folder), use_safetensors=True)
         model = MultitaskModel(bert, specs)
         model.heads.load_state_dict(load_file(folder / _HEADS))
         return Saved(model.eval(), load_tokenizer(folder, model.bert.config), max_length)
-
-
-def _spec(name: str, stored: dict[str, Any]) -> HeadSpec:
-    # Format 1 had only the built-in tasks.
-    task = Task.from_stored(stored.pop("task")) if "task" in stored else BUILT_IN[name]
-    return HeadSpec(task, **stored)
 
 
 def load_config(name: str | Path) -> Any:

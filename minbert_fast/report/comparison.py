@@ -22,7 +22,7 @@ def compare_runs(runs: Sequence[Path]) -> str:
             published = reported_row("", reported).score("overall") if reported else "-"
             work = [f"{train[key]:,.0f}" for key in ("steps", "tokens", "tokens_per_second")]
             dev_sizes.add(tuple(metrics["dev"].get(task, {}).get("examples") for task in tasks))
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{run}: its metrics are incomplete ({error!r})") from None
         lines.append([row.title, *scores, published, *work])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

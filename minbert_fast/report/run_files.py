@@ -1,27 +1,20 @@
 """The files of a finished run, from which its page is drawn."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minbert_fast.course.tasks import Task
 from minbert_fast.errors import InputError
+from minbert_fast.kinds import read_task
+from minbert_fast.kinds.kind import Predictions, Task
 from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.storing import as_json
 
 _METRICS, _HISTORY, _PREDICTIONS = "metrics.json", "history.json", "dev-predictions.jsonl"
 _OUTCOME_KEYS = ("label", "prediction", "loss")
-
-
-@dataclass(frozen=True)
-class Predictions:
-    task: Task
-    texts: Sequence[Sequence[Any]]  # Each gives its text to `str`.
-    outcome: Outcome
 
 
 def write_run(
@@ -32,7 +25,7 @@ def write_run(
 ) -> None:
     with (folder / _PREDICTIONS).open("w", encoding="utf-8") as file:
         for task, each in predictions.items():
-            outcome, decode = each.outcome, each.task.labels.decode
+            outcome, decode = each.outcome, each.task.kind.decode
             columns = decode(outcome.labels), decode(outcome.predictions), outcome.losses
             for texts, *values in zip(each.texts, *(c.tolist() for c in columns), strict=True):
                 row = {
@@ -71,12 +64,12 @@ def read_predictions(folder: Path) -> dict[str, Predictions]:
     for line in (folder / _PREDICTIONS).read_bytes().splitlines():
         row = json.loads(line)
         by_task.setdefault(row["task"], []).append(row)
-    tasks = map(Task.from_stored, read_history(folder)["tasks"])
+    tasks = map(read_task, read_history(folder)["tasks"])
     return {task.name: _predictions(task, by_task[task.name]) for task in tasks}
 
 
 def _predictions(task: Task, rows: list[dict[str, Any]]) -> Predictions:
     labels, predictions, losses = ([row[key] for row in rows] for key in _OUTCOME_KEYS)
-    encode = task.labels.encode
+    encode = task.kind.encode
     outcome = Outcome(task.metric, encode(labels), encode(predictions), np.array(losses))
     return Predictions(task, [row["texts"] for row in rows], outcome)

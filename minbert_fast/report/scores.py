@@ -3,13 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from minbert_fast.course.published import BEST_PUBLISHED
 from minbert_fast.course.tasks import BUILT_IN
-from minbert_fast.kinds.metrics import METRICS, overall
-
-_BEST_PUBLISHED = {
-    "Pavel and Mendoza-Perez": {"sst": 0.385, "quora": 0.772, "sts": 0.660},
-    "Wu": {"sst": 0.548, "quora": 0.894, "sts": 0.776},
-}
+from minbert_fast.kinds.metrics import overall
 
 
 @dataclass(frozen=True)
@@ -31,9 +27,8 @@ def task_names(metrics: dict[str, Any]) -> list[str]:
 
 def run_row(title: str, metrics: dict[str, Any]) -> ScoreRow:
     dev = metrics["dev"]
-    scores = {
-        name: dev[name][key] for name in task_names(metrics) for key in METRICS if key in dev[name]
-    }
+    # A task's first entry is the score that counts.
+    scores = {name: x for name in task_names(metrics) for x in list(dev[name].values())[:1]}
     return ScoreRow(title, scores | {"overall": dev["overall"]}, metrics["intervals"])
 
 
@@ -45,5 +40,5 @@ def reported_row(title: str, reported: dict[str, Any]) -> ScoreRow:
 def published_rows(reported: dict[str, Any] | None) -> list[ScoreRow]:
     """What was published for the run's own system, if anything, and each report's best."""
     own = [reported_row(f"{reported['source']}, this system", reported)] if reported else []
-    best = (reported_row(f"{name}, best system", each) for name, each in _BEST_PUBLISHED.items())
+    best = (reported_row(f"{name}, best system", each) for name, each in BEST_PUBLISHED.items())
     return [*own, *best]

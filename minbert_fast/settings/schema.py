@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from minbert_fast.course.tasks import BUILT_IN, Task
+from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.data.sampling import SAMPLERS
+from minbert_fast.kinds.kind import Task
 from minbert_fast.settings.fields import Count, Fraction, NonNegative, Positive, Section, key_of
 from minbert_fast.settings.task import RANKING_NEEDS, TaskName, TaskSettings
 

@@ -1,24 +1,23 @@
 """A section of `minbert.tasks`: a task's files, labels, head and loss."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 from torch import nn
 
-from minbert_fast.course.tasks import Task
 from minbert_fast.data.columns import Reading
 from minbert_fast.data.spellings import folded
 from minbert_fast.data.text import check_encoding
-from minbert_fast.kinds.one_label.labels import MAX_CLASSES, Labels
+from minbert_fast.kinds import KINDS
+from minbert_fast.kinds.head import Choices, HeadSpec
+from minbert_fast.kinds.kind import Stated, Task
+from minbert_fast.kinds.one_label.classes import MAX_CLASSES
 from minbert_fast.kinds.one_label.losses import LOSSES
 from minbert_fast.model.heads import HEADS
-from minbert_fast.model.multitask import HeadSpec
 from minbert_fast.model.pooling import POOLINGS
 from minbert_fast.settings.fields import Count, NonNegative, Positive, Section, key_of
 
-_MAX_ORDINAL_CLASSES = 100  # That loss takes their number squared in memory.
-_LIST_THEM = "list them in order under classes, in the task's settings"
 RANKING_NEEDS = "the ranking loss needs pairs that are labelled 0 or 1"
 
 
@@ -44,7 +43,7 @@ class TaskSettings(Section):
     encoding: Annotated[str, AfterValidator(check_encoding)] = "UTF-8"
     ignore_label: str | list[str] = Field(default=[])
     """Rows with such a label count as unlabelled."""
-    kind: Literal["classes", "ordered", "score"] | None = None
+    kind: Annotated[str, key_of(KINDS)] | None = None
     classes: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     range: tuple[float, float] | None = None
     dev_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -79,62 +78,35 @@ class TaskSettings(Section):
         ignored = [self.ignore_label] if isinstance(self.ignore_label, str) else self.ignore_label
         return Reading(self.no_header, self.encoding, tuple(ignored))
 
-    def stated_labels(self, column: str) -> Labels | None:
-        if self.range:
-            return Labels(column, low=self.range[0], high=self.range[1])
-        return (
-            Labels(column, tuple(name.strip() for name in self.classes)) if self.classes else None
-        )
+    @property
+    def stated(self) -> Stated:
+        return Stated(tuple(name.strip() for name in self.classes or ()), self.range)
 
     def head_spec(self, task: Task, width: int) -> HeadSpec:
-        head = self.head or ("cross-encoder" if task.is_pair else "linear")
-        return HeadSpec(
-            task=task,
-            head=head,
-            pooling=self.pooling or ("mean" if HEADS[head].separate else "cls"),
-            loss=self.loss or self._default_loss(task.labels),
-            hidden=(self.hidden_size or width,) * self.hidden_layers,
-            ordinal_exponent=self.ordinal_exponent,
-        )
+        return task.kind.head_class().chosen(task, self._choices(width))
 
     def problem(self, task: Task) -> str | None:
         """Why these parts do not go together for this task, if they do not."""
-        spec, labels = self.head_spec(task, width=1), task.labels
-        head, loss = HEADS[spec.head], spec.build_loss()
-        if head.texts != len(task.text_columns):
-            return f"the {spec.head} head takes {head.texts} text(s), not {len(task.text_columns)}"
-        if not loss.fits():
-            return f"the {spec.loss} loss cannot serve a label that is {labels}"
-        if spec.loss == "ordinal" and labels.classes > _MAX_ORDINAL_CLASSES:
-            return f"the ordinal loss takes up to {_MAX_ORDINAL_CLASSES} classes; learn a score"
-        if not head.has_layers and loss.outputs > 1:
-            return (
-                f"the {spec.head} head gives one number, and {spec.loss} needs one for each class"
-            )
-        if not head.has_layers and self.hidden_layers:
-            return f"the {spec.head} head has no layers, so it takes no hidden_layers"
-        if not labels.has_order and loss.needs_order:
-            return f"the {spec.loss} loss needs the order of the classes; {_LIST_THEM}"
-        if not labels.has_order and (self.ranking_weight or not head.has_layers):
-            return f"no class is known to mean similar; {_LIST_THEM}, with that one last"
-        if self.ranking_weight and not task.can_rank:
-            return RANKING_NEEDS
-        if self.oversample and not labels.are_classes:
-            return "oversample needs classes, and this task has scores"
-        return None
+        if problem := self.head_spec(task, width=1).problem(self._choices(width=1)):
+            return problem
+        return RANKING_NEEDS if self.ranking_weight and not task.can_rank else None
 
-    def _default_loss(self, labels: Labels) -> str:
-        if not labels.are_classes:
-            return "squared-error"
-        if self.kind == "ordered":
-            return "ordinal"
-        return "binary-cross-entropy" if labels.classes == 2 else "cross-entropy"
+    def _choices(self, width: int) -> Choices:
+        return Choices(
+            head=self.head,
+            pooling=self.pooling,
+            loss=self.loss,
+            hidden=(self.hidden_size or width,) * self.hidden_layers,
+            ordinal_exponent=self.ordinal_exponent,
+            ranks_pairs=self.ranking_weight > 0,
+            oversamples=self.oversample,
+        )
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
         if self.classes and (self.range or self.kind == "score"):
             raise ValueError("a score has a range, and no classes")
-        if self.range and self.kind in ("classes", "ordered"):
+        if self.range and self.kind not in (None, "score"):
             raise ValueError(f"range is for a score, and kind is {self.kind}")
         if self.range and self.range[0] >= self.range[1]:
             raise ValueError("range is [lowest, highest]")

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from minbert_fast import kinds
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
-from minbert_fast.data.examples import Examples, read_examples
+from minbert_fast.data.examples import spread
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.one_label.labels import Labels
+from minbert_fast.kinds.kind import Stated
 
 _CLASSES_SHOWN = 20
 
@@ -30,14 +31,19 @@ def inspect_file(
 ) -> dict[str, Any]:
     if task is not None and task not in BUILT_IN:
         raise InputError(f"--task takes {', '.join(BUILT_IN)}; for a task of yours, leave it out")
+    if kind is not None and kind not in kinds.KINDS:
+        raise InputError(f"--kind is {kind}; expected one of {', '.join(kinds.KINDS)}")
     if task and kind:
         raise InputError(f"{task} has labels of its own kind; leave out --task or --kind")
     wanted = (BUILT_IN[task].wanted if task else Wanted()).given(texts, label)
     rows = CompleteRows(columns := _with_any_label(path, wanted, reading))
     if columns.label:
-        examples, labels = read_examples(rows, BUILT_IN[task].labels if task else None, kind)
+        if task:
+            examples, labels = BUILT_IN[task].kind.read(rows), BUILT_IN[task].kind
+        else:
+            examples, labels = kinds.learn(rows, kind, Stated())
         by_column, lines, notes = examples.texts, examples.lines, examples.notes
-        described = _describe_labels(labels, examples)
+        described = {"kind": labels.name} | labels.describe(examples.labels)
     else:
         numbers, by_row, _ = zip(*rows, strict=True)
         by_column, lines = [list(each) for each in zip(*by_row, strict=True)], np.array(numbers)
@@ -51,7 +57,7 @@ def inspect_file(
         "examples": len(lines),
         "skipped": rows.skipped,
         **described,
-        "words": _spread(words),
+        "words": spread(words),
     }
     if model:
         found_in_tokens, more_notes = _in_tokens(model, by_column, lines)
@@ -65,11 +71,11 @@ def as_text(found: dict[str, Any]) -> str:
         if isinstance(value, dict):
             value = [f"{key}: {spell(each)}" for key, each in value.items()]
         if isinstance(value, list):
-            more = [f"and {len(value) - _CLASSES_SHOWN:,} more"] * (len(value) > _CLASSES_SHOWN)
-            return ", ".join(value[:_CLASSES_SHOWN] + more)
-        return (
-            f"{value:,g}" if isinstance(value, float) else "none" if value is None else str(value)
-        )
+            shown, more = ", ".join(value[:_CLASSES_SHOWN]), len(value) - _CLASSES_SHOWN
+            return f"{shown}, and {more:,} more" if more > 0 else shown
+        if isinstance(value, float):
+            return f"{value:,g}"
+        return "none" if value is None else str(value)
 
     lines = [f"{key:<10} {spell(value)}" for key, value in found.items() if key != "notes"]
     return "\n".join([*lines, *(f"{'note':<10} {note}" for note in found["notes"])])
@@ -84,17 +90,6 @@ def _with_any_label(path: Path, wanted: Wanted, reading: Reading) -> Columns:
             with suppress(NoHeader):
                 return find_columns(path, replace(wanted, label="", needs_label=False), reading)
         raise
-
-
-def _describe_labels(labels: Labels, examples: Examples) -> dict[str, Any]:
-    if labels.are_classes:
-        return {"kind": "classes", "classes": examples.class_counts(labels)}
-    return {"kind": "score", "scores": _spread(labels.decode(examples.labels))}
-
-
-def _spread(values: np.ndarray) -> dict[str, float]:
-    quantiles = np.quantile(values, [0, 0.5, 0.95, 1]).tolist()
-    return dict(zip(("min", "median", "95%", "max"), quantiles, strict=True))
 
 
 def _in_tokens(
@@ -114,5 +109,5 @@ def _in_tokens(
         tokenizer = load_tokenizer(model, config := load_config(model))
     tokens = tokenise(tokenizer, columns, limit := longest_sequence(config))
     notes = Tally.of(lines[tokens.cut]).notes("would cut", f"to {limit} tokens")
-    found = {"tokens": _spread(tokens.lengths), "truncated": int(tokens.cut.sum())}
+    found = {"tokens": spread(tokens.lengths), "truncated": int(tokens.cut.sum())}
     return found, notes + case_notes(model, tokenizer) + unknown_token_notes(tokenizer, [tokens])

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minbert_fast.errors import InputError
-from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.kinds.head import Model
 from minbert_fast.ops import backend
 from minbert_fast.settings.loading import Config
-from minbert_fast.training.corpus import Corpus, Tokeniser
+from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.engines.deepspeed.config import PRECISIONS, EngineConfig, configure
 from minbert_fast.training.evaluation import Evaluator
 from minbert_fast.training.plan import StagePlan, plan_stages
@@ -15,6 +15,7 @@ from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.storage import run_folder
 from minbert_fast.training.storage.checkpoints import Checkpoint, Checkpoints
 from minbert_fast.training.storage.identity import Identity
+from minbert_fast.training.tokeniser import RunTokeniser
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class Job:
     ranks: Ranks
     output: Path
     corpus: Corpus
-    model: MultitaskModel
-    tokeniser: Tokeniser
+    model: Model
+    tokeniser: RunTokeniser
     plans: list[StagePlan]
     evaluator: Evaluator
     checkpoints: Checkpoints
@@ -74,7 +75,7 @@ def prepare(config: Config, output: Path | None, resume: bool, ranks: Ranks) -> 
     )
 
 
-def load_model(config: Config, corpus: Corpus) -> tuple[MultitaskModel, Tokeniser]:
+def load_model(config: Config, corpus: Corpus) -> tuple[Model, RunTokeniser]:
     # transformers takes seconds to import, which a mistyped path should not wait for.
     from minbert_fast.model.saving import longest_sequence
     from minbert_fast.training.pretrained import load_pretrained
@@ -86,4 +87,4 @@ def load_model(config: Config, corpus: Corpus) -> tuple[MultitaskModel, Tokenise
         raise InputError(
             f"minbert.max_length is {settings.max_length}; the model's limit is {limit}"
         )
-    return model, Tokeniser(tokenizer, settings.max_length or limit, corpus.notes)
+    return model, RunTokeniser(tokenizer, settings.max_length or limit, corpus.notes)

@@ -18,6 +18,7 @@ from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import backend
 from minbert_fast.process import keep_freed_memory, shrink_kernel_caches
 from minbert_fast.progress import Bar, Display
+from minbert_fast.storing import writing
 from minbert_fast.training.best import BestPoint
 from minbert_fast.training.engines.deepspeed.engine import Engine
 from minbert_fast.training.job import Job
@@ -25,7 +26,6 @@ from minbert_fast.training.plan import Source, StagePlan
 from minbert_fast.training.results import write_results
 from minbert_fast.training.stopping import Stopped, StopRequests
 from minbert_fast.training.storage.checkpoints import Progress
-from minbert_fast.training.storage.run_folder import writing
 
 # fp16's loss scale starts at 2^16, and takes a skipped step for each halving.
 _SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minbert_fast.data.masking import Masker
 from minbert_fast.data.tokens import Sequences, example_lengths
-from minbert_fast.kinds.one_label.losses import Loss
+from minbert_fast.kinds.head import Encoded, HeadSpec
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.training.ranking import ranking_loss
 
@@ -61,45 +61,49 @@ class Pairs:
 
 
 class Supervised:
-    """A task's own loss, plus any weighted ranking loss on its positive pairs."""
+    """A task's own loss."""
 
-    def __init__(
-        self,
-        task: str,
-        inputs: Sequence[Sequences],
-        labels: np.ndarray,
-        pooling: str,
-        loss: Loss,
-        pairs: Pairs | None = None,
-        ranking_weight: float = 0.0,
-    ) -> None:
-        self.name, self.inputs, self.labels, self.pooling = task, inputs, labels, pooling
-        self.task_loss, self.pairs, self.ranking_weight = loss, pairs, ranking_weight
-        self.rows = np.arange(len(labels))
-        self.lengths: np.ndarray = example_lengths(inputs)
-        # A bi-encoder's vectors serve the ranking loss too; a cross-encoder's cannot.
-        self.encodes_pairs_again = len(inputs) == 1
-        if pairs and self.encodes_pairs_again:
-            self.lengths = self.lengths + pairs.lengths
-        self.extra_modules = {f"heads.{task}", *_pooling_modules(pooling)}
+    def __init__(self, spec: HeadSpec, encoded: Encoded) -> None:
+        self.name, self.spec, self.encoded = spec.task.name, spec, encoded
+        self.lengths = encoded.lengths
+        self.rows = np.arange(len(self.lengths))
+        self.extra_modules = {f"heads.{self.name}", *_pooling_modules(spec.vector_pooling)}
 
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
     ) -> Tensor:
-        groups = [(each.take(rows), self.pooling) for each in self.inputs]
-        if self.pairs and self.encodes_pairs_again:
+        batch = self.encoded.take(rows)
+        return self._share(self.spec.outputs(model, batch), batch, step_rows)
+
+    def _share(self, outputs: Tensor, batch: Encoded, step_rows: np.ndarray) -> Tensor:
+        terms = self.spec.terms(self.encoded, step_rows)
+        return self.spec.losses(outputs, batch).sum() / max(1, terms)
+
+
+class WithRanking(Supervised):
+    """Adds the ranking loss on the positive pairs, for a head on pooled vectors."""
+
+    def __init__(self, spec: HeadSpec, encoded: Encoded, pairs: Pairs, weight: float) -> None:
+        super().__init__(spec, encoded)
+        self.pairs, self.weight = pairs, weight
+        # A bi-encoder's vectors serve the ranking loss too; a cross-encoder's cannot.
+        if not spec.separate:
+            self.lengths = self.lengths + pairs.lengths
+
+    def loss(
+        self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
+    ) -> Tensor:
+        batch = self.encoded.take(rows)
+        groups = [(each, self.spec.vector_pooling) for each in batch.inputs]
+        if not self.spec.separate:
             groups += self.pairs.groups(rows)
         vectors = model.pool(groups)
-        outputs = model.heads[self.name](*vectors[: len(self.inputs)])
-        targets = model.send(self.labels[rows]).float()
-        loss = self.task_loss(outputs, targets).sum() / len(step_rows)
-        if not self.pairs:
-            return loss
+        loss = self._share(model.heads[self.name](*vectors[: len(batch.inputs)]), batch, step_rows)
         sides = vectors[-2:]
-        if not self.encodes_pairs_again:
+        if self.spec.separate:
             kept = model.send(np.flatnonzero(self.pairs.positive[rows]))
             sides = [side[kept] for side in sides]
-        return loss + self.ranking_weight * self.pairs.loss(model, sides, rows, step_rows)
+        return loss + self.weight * self.pairs.loss(model, sides, rows, step_rows)
 
 
 class Ranking:

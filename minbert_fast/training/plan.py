@@ -12,13 +12,20 @@ from minbert_fast.data.masking import Masker
 from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
-from minbert_fast.model.heads import HEADS
-from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.kinds.head import Encoded, Model
 from minbert_fast.settings.loading import Config
 from minbert_fast.settings.schema import Stage
 from minbert_fast.settings.task import TaskSettings
-from minbert_fast.training.corpus import Corpus, Tokeniser, text_ids
-from minbert_fast.training.objectives import MaskedWords, Objective, Pairs, Ranking, Supervised
+from minbert_fast.training.corpus import Corpus, text_ids
+from minbert_fast.training.objectives import (
+    MaskedWords,
+    Objective,
+    Pairs,
+    Ranking,
+    Supervised,
+    WithRanking,
+)
+from minbert_fast.training.tokeniser import RunTokeniser
 
 ENCODER = "encoder"
 _SAMPLED_STEPS = 2000  # For a first guess at the tokens of a step.
@@ -81,7 +88,7 @@ def module_of(parameter: str) -> str:
 
 
 def plan_stages(
-    config: Config, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser
+    config: Config, corpus: Corpus, model: Model, tokeniser: RunTokeniser
 ) -> list[StagePlan]:
     settings, plans = config.settings, []
     builder = _SourceBuilder(config, corpus, model, tokeniser)
@@ -168,12 +175,12 @@ def _what_trains(
 
 class _SourceBuilder:
     def __init__(
-        self, config: Config, corpus: Corpus, model: MultitaskModel, tokeniser: Tokeniser
+        self, config: Config, corpus: Corpus, model: Model, tokeniser: RunTokeniser
     ) -> None:
         self.settings, self.corpus = config.settings, corpus
         self.specs, self.tokeniser = model.specs, tokeniser
         self.built: dict[tuple[str, str], Source] = {}
-        self.tokenised: dict[tuple[str, bool], list[Sequences]] = {}
+        self.encoded: dict[str, Encoded] = {}
 
     def sources(self, stage: Stage) -> list[Source]:
         if stage.objective == "mlm":
@@ -184,24 +191,22 @@ class _SourceBuilder:
                 self.built[stage.objective, task] = build(task, self.settings.active_tasks[task])
         return [self.built[stage.objective, task] for task in stage.tasks or ()]
 
-    def _inputs(self, task: str, separate: bool) -> list[Sequences]:
+    def _encoded(self, task: str) -> Encoded:
+        if task not in self.encoded:
+            self.encoded[task] = self.tokeniser.for_head(self.specs[task], self.corpus.train[task])
+        return self.encoded[task]
+
+    def _sides(self, task: str) -> list[Sequences]:
         """A bi-encoder and the ranking loss read the same tokens."""
-        if (task, separate) not in self.tokenised:
-            inputs = self.tokeniser.inputs(self.corpus.train[task], separate)
-            self.tokenised[task, separate] = inputs
-        return self.tokenised[task, separate]
+        if self.specs[task].separate:
+            return self._encoded(task).inputs
+        return self.tokeniser.apart(self.corpus.train[task])
 
     def _supervised(self, task: str, chosen: TaskSettings) -> Source:
-        examples, spec = self.corpus.train[task], self.specs[task]
-        objective = Supervised(
-            task,
-            self._inputs(task, HEADS[spec.head].separate),
-            examples.labels,
-            spec.pooling,
-            spec.build_loss(),
-            self._pairs(task, chosen) if chosen.ranking_weight else None,
-            chosen.ranking_weight,
-        )
+        examples, spec, encoded = self.corpus.train[task], self.specs[task], self._encoded(task)
+        objective = Supervised(spec, encoded)
+        if chosen.ranking_weight:
+            objective = WithRanking(spec, encoded, self._pairs(task, chosen), chosen.ranking_weight)
         classes = examples.labels if chosen.oversample else None
         return Source(objective, chosen.loss_weight, chosen.sampling_weight, classes)
 
@@ -213,8 +218,8 @@ class _SourceBuilder:
 
     def _pairs(self, task: str, chosen: TaskSettings) -> Pairs:
         examples, spec = self.corpus.train[task], self.specs[task]
-        sides = self._inputs(task, separate=True)
-        pooling = spec.pooling if HEADS[spec.head].separate else "mean"
+        sides = self._sides(task)
+        pooling = spec.vector_pooling if spec.separate else "mean"
         return Pairs(sides, text_ids(examples), examples.labels == 1, pooling, chosen.ranking_scale)
 
     def _masked_words(self, stage: Stage) -> Source:

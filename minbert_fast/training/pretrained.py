@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import transformers
 
-from minbert_fast.course.tasks import Task
 from minbert_fast.encoder.packed import unsupported_reason
 from minbert_fast.errors import InputError
 from minbert_fast.families import FAMILIES
+from minbert_fast.kinds.head import HeadSpec
+from minbert_fast.kinds.kind import Task
 from minbert_fast.model.multitask import MultitaskModel, WordPredictor
 from minbert_fast.model.saving import (
     case_notes,
@@ -25,7 +26,7 @@ from minbert_fast.settings.schema import Settings
 
 def load_pretrained(
     settings: Settings, tasks: Mapping[str, Task], notes: list[str]
-) -> tuple[MultitaskModel, Any]:
+) -> tuple[MultitaskModel[HeadSpec], Any]:
     """The model and its tokenizer. What transformers would log about them goes into `notes`."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -42,7 +43,7 @@ def load_pretrained(
         for task, chosen in settings.active_tasks.items()
     }
     family = FAMILIES[config.model_type]
-    if any(spec.pooling == "pooler" for spec in specs.values()):
+    if any(spec.vector_pooling == "pooler" for spec in specs.values()):
         if family.view(bert).pooler is None:
             raise InputError(f"{family.title} has no pooler; choose the pooling cls, mean or max")
         if info["missing_keys"]:

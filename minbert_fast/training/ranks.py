@@ -62,6 +62,13 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's, in their order."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def largest(self, value: int) -> int:
         if self.count > 1:
             dist.all_reduce(box := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)

@@ -1,17 +1,15 @@
 """Writes what a finished run leaves: the model, its metrics, its dev predictions and its page."""
 
 import shutil
-from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from minbert_fast.kinds import metrics
+from minbert_fast.kinds.kind import Predictions
 from minbert_fast.process import peak_host_memory_gib
 from minbert_fast.report import run_files
+from minbert_fast.storing import staged, writing
 from minbert_fast.training.job import Job
 from minbert_fast.training.storage.checkpoints import Progress, require_finite
-from minbert_fast.training.storage.run_folder import writing
 
 
 def write_results(
@@ -29,14 +27,13 @@ def _write(
     from minbert_fast.model.saving import save_model
     from minbert_fast.report.page import write_page
 
-    partial, final = job.output / "model.partial", job.output / "model"
-    save_model(partial, job.model, job.tokeniser.tokenizer, job.tokeniser.max_length)
-    shutil.rmtree(final, ignore_errors=True)
-    partial.rename(final)
+    with staged(final := job.output / "model", job.checkpoints.way_on) as partial:
+        save_model(partial, job.model, job.tokeniser.tokenizer, job.tokeniser.max_length)
+        shutil.rmtree(final, ignore_errors=True)
 
     scores = metrics.scores(outcomes)
     dev: dict[str, Any] = {
-        task: {outcome.metric: scores[task], "examples": len(outcome)}
+        task: {outcome.metric.name: scores[task], "examples": len(outcome)}
         for task, outcome in outcomes.items()
     }
     results = {
@@ -63,21 +60,19 @@ def _write(
     }
     history = {
         "notes": job.corpus.notes,
-        "tasks": [asdict(task) for task in job.corpus.tasks.values()],
+        "tasks": [task.stored() for task in job.corpus.tasks.values()],
         "stage_ends": [min(plan.steps.stop, progress.step) for plan in job.plans],
-        "train_labels": {task: _tally(each.labels) for task, each in job.corpus.train.items()},
+        "train_labels": {
+            name: task.kind.tally(job.corpus.train[name].labels)
+            for name, task in job.corpus.tasks.items()
+        },
         "steps": progress.steps,
         "dev_curve": progress.dev_curve,
     }
     predictions = {
-        task: run_files.Predictions(job.corpus.tasks[task], list(job.corpus.dev[task].rows()), each)
+        task: Predictions(job.corpus.tasks[task], list(job.corpus.dev[task].rows()), each)
         for task, each in outcomes.items()
     }
     run_files.write_run(job.output, results, history, predictions)
     write_page(job.output)
     return results
-
-
-def _tally(labels: np.ndarray) -> dict[str, list[float]]:
-    values, counts = np.unique(labels, return_counts=True)
-    return {"values": values.tolist(), "counts": counts.tolist()}

@@ -92,7 +92,7 @@ def test_a_bad_label_names_its_line(read, label):
         ('[{"text": "a", "label": 1},\n{"text": "b"', "is not valid JSON"),
         ('{"text": ["a", "b"], "label": [1]}', "columns differ in length: text has 2, label has 1"),
         ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "holds the tables train, test"),
-        (gzip.compress(HEADER.encode() * 99)[:-20], "gzip file is damaged or cut short"),
+        (gzip.compress(HEADER.encode() * 99, mtime=0)[:-20], "gzip file is damaged or cut short"),
         (bz2.compress(HEADER.encode()), "compressed with bzip2"),
         (b"PK\x03\x04 and no more", "does not read as an .xlsx workbook"),
         (b"PAR1 and no more", "may be cut short"),

@@ -9,8 +9,8 @@ import pytest
 
 from minbert_fast.data.columns import Reading, Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
-from minbert_fast.data.examples import read_examples
-from minbert_fast.kinds.one_label.labels import Labels
+from minbert_fast.kinds.one_label.classes import Classes
+from minbert_fast.kinds.one_label.reading import read_examples
 
 
 def table(labels, separator=","):
@@ -39,7 +39,7 @@ def test_json_has_its_own_markers(inspect):
 def test_a_marker_that_is_listed_is_a_class(tmp_path):
     (path := tmp_path / "data.csv").write_text(table(["good", "N/A", "NULL"]))
     rows = CompleteRows(find_columns(path, Wanted()))
-    examples, _ = read_examples(rows, Labels("label", ("good", "N/A")))
+    examples, _ = read_examples(rows, Classes("label", ("good", "N/A")))
     assert (examples.labels.tolist(), rows.skipped) == ([0, 1], 1)
 
 

@@ -4,14 +4,15 @@ import torch
 import transformers
 
 from minbert_fast.course.tasks import BUILT_IN
-from minbert_fast.model.multitask import HeadSpec, MultitaskModel
+from minbert_fast.kinds.one_label.head import PooledHead
+from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.model.saving import save_model
 from tests.models import randomised, sample_rows
 
 SPECS = {
-    "sst": HeadSpec(BUILT_IN["sst"], "linear", "cls", "cross-entropy"),
-    "quora": HeadSpec(BUILT_IN["quora"], "cross-encoder", "cls", "binary-cross-entropy"),
-    "sts": HeadSpec(BUILT_IN["sts"], "cosine", "max", "squared-error"),
+    "sst": PooledHead(BUILT_IN["sst"], "linear", "cls", "cross-entropy"),
+    "quora": PooledHead(BUILT_IN["quora"], "cross-encoder", "cls", "binary-cross-entropy"),
+    "sts": PooledHead(BUILT_IN["sts"], "cosine", "max", "squared-error"),
 }
 FILES = {"sst": "ids-sst-dev.csv", "quora": "quora-dev.csv", "sts": "sts-dev.csv"}
 

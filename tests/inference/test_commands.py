@@ -238,7 +238,7 @@ def test_a_terminated_embed_leaves_nothing(model, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     arguments = [*PROGRAM, "embed", model, source, "--output", scratch / "v.npy"]
     with subprocess.Popen(arguments, env=os.environ | {"TMPDIR": str(scratch)}) as process:
-        while process.poll() is None and not any(scratch.glob(".*/output")):
+        while process.poll() is None and not any(scratch.glob(".*/v.npy")):
             time.sleep(0.05)
         process.terminate()
     assert process.returncode == 143 and not [x for x in scratch.rglob("*") if x.is_file()]

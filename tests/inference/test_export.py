@@ -12,8 +12,8 @@ import transformers
 from minbert_fast import Predictor
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.errors import InputError
-from minbert_fast.inference.export import _EXAMPLE
-from minbert_fast.model.multitask import HeadSpec
+from minbert_fast.kinds.one_label.export import _EXAMPLE
+from minbert_fast.kinds.one_label.head import PooledHead
 from tests.inference.saved import dev_examples, save_untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::minbert_fast.errors.TruncationWarning")
@@ -26,7 +26,7 @@ def export(request, tmp_path):
     """Also checks the program that the export prints."""
 
     def export(task, head, pooling, hidden=(), loss=None):
-        specs = {task: HeadSpec(BUILT_IN[task], head, pooling, loss or LOSSES[task], hidden)}
+        specs = {task: PooledHead(BUILT_IN[task], head, pooling, loss or LOSSES[task], hidden)}
         source, folder = request.getfixturevalue(request.param), tmp_path / "stock"
         predictor, names = Predictor(save_untrained(tmp_path / "model", source, specs)), {}
         exec(predictor.export(folder), names)
@@ -102,7 +102,7 @@ def test_a_bi_encoder(export, task, head, pooling):
 @pytest.mark.parametrize("head", ["sbert", "concatenation", "difference-product"])
 def test_a_head_with_no_stock_form_says_so(tiny_bert, tmp_path, head):
     model = save_untrained(
-        tmp_path / "m", tiny_bert, {"sts": HeadSpec(BUILT_IN["sts"], head, "mean", LOSSES["sts"])}
+        tmp_path / "m", tiny_bert, {"sts": PooledHead(BUILT_IN["sts"], head, "mean", LOSSES["sts"])}
     )
     with pytest.raises(InputError, match=f"the {head} head of sts has no stock form"):
         Predictor(model).export(tmp_path / "stock")

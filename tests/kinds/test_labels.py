@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from minbert_fast.data.examples import Examples
 from minbert_fast.errors import InputError
+from minbert_fast.kinds.one_label.classes import MAX_CLASSES
 from minbert_fast.kinds.one_label.inferring import infer_labels
-from minbert_fast.kinds.one_label.labels import MAX_CLASSES, Labels
+from minbert_fast.kinds.one_label.score import Score
 
 
 def infer(spellings, kind=None):
@@ -61,7 +62,7 @@ def test_unclear_labels_name_the_cause(spellings, kind, cause):
 
 
 def test_a_comma_before_three_digits_marks_decimals_only_among_small_scores():
-    assert Labels("y").parse("1,250") == infer(["0", "1,250", "3,25", "5"]).parse("1,250") == 1.25
+    assert Score("y").parse("1,250") == infer(["0", "1,250", "3,25", "5"]).parse("1,250") == 1.25
     prices = infer(["3", "900.5"])
     assert prices.parse("1,250") is None and "thousands" in prices.why_not("1,250")
 

@@ -13,7 +13,7 @@ LOGITS = [log(p) + 3 for p in (0.1, 0.2, 0.4, 0.25, 0.05)]
 
 
 def value(name, task, outputs, target, **options):
-    loss = LOSSES[name](BUILT_IN[task].labels, **options)
+    loss = LOSSES[name](BUILT_IN[task].kind, **options)
     return loss(torch.tensor([outputs]), torch.tensor([float(target)])).item()
 
 
@@ -45,7 +45,7 @@ def test_ordinal_log_loss(exponent):
 
 def test_ordinal_log_loss_is_finite_when_sure_and_wrong():
     logits = torch.tensor([[1 - 1e-12, *[2.5e-13] * 4]]).log().requires_grad_()
-    loss = LOSSES["ordinal"](BUILT_IN["sst"].labels)(logits, torch.tensor([4.0]))
+    loss = LOSSES["ordinal"](BUILT_IN["sst"].kind)(logits, torch.tensor([4.0]))
     assert loss.item() == pytest.approx(-log(1e-12) * 4**1.5)
     gradient = torch.autograd.grad(loss, logits)[0]
     assert gradient[0].tolist() == pytest.approx([8, -2, -2, -2, -2])
@@ -61,7 +61,7 @@ def test_ordinal_log_loss_is_finite_when_sure_and_wrong():
     ],
 )
 def test_predictions(name, task, outputs, expected):
-    assert LOSSES[name](BUILT_IN[task].labels).predict(torch.tensor(outputs)).tolist() == expected
+    assert LOSSES[name](BUILT_IN[task].kind).predict(torch.tensor(outputs)).tolist() == expected
 
 
 def test_ranking_loss_of_four_unit_vectors():

@@ -14,10 +14,12 @@ from minbert_fast import BertModel
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.data.masking import Masker
 from minbert_fast.data.tokens import Sequences
-from minbert_fast.model.multitask import HeadSpec, MultitaskModel, WordPredictor
+from minbert_fast.kinds.head import Encoded
+from minbert_fast.kinds.one_label.head import PooledHead
+from minbert_fast.model.multitask import MultitaskModel, WordPredictor
 from minbert_fast.model.pooling import POOLINGS
 from minbert_fast.ops import backend
-from minbert_fast.training.objectives import MaskedWords, Pairs, Supervised
+from minbert_fast.training.objectives import MaskedWords, Pairs, WithRanking
 from tests.models import tiny_config
 
 ROWS, LABELS = np.arange(3), np.array([1, 0, 1])
@@ -57,10 +59,10 @@ def test_the_drop_in_with_its_mask_on_the_host():
 
 @pytest.mark.parametrize("pooling", POOLINGS)
 def test_a_task_with_its_ranking_loss(pooling):
-    spec = HeadSpec(BUILT_IN["quora"], "cosine", pooling, "squared-error")
+    spec = PooledHead(BUILT_IN["quora"], "cosine", pooling, "squared-error")
     model = MultitaskModel(BertModel(tiny_config()), {"quora": spec}).to("meta").train()
     pairs = Pairs([TEXTS] * 2, np.arange(6).reshape(3, 2), LABELS == 1, pooling, 20.0)
-    task = Supervised("quora", [TEXTS] * 2, LABELS, pooling, spec.build_loss(), pairs, 0.5)
+    task = WithRanking(spec, Encoded([TEXTS] * 2, LABELS), pairs, 0.5)
     assert_never_waits(lambda: task.loss(model, ROWS, ROWS, 0))
 
 

@@ -35,8 +35,8 @@ def run(tiny_bert, tmp_path_factory):
     """Each text appears under both extreme labels, so it must be among the errors."""
     folder = tmp_path_factory.mktemp("report")
     for task in BUILT_IN.values():
-        rows = [[*task.text_columns, task.labels.column]]
-        rows += [[*[MARKUP] * len(task.text_columns), str(y)] for y in (0, task.labels.top)]
+        rows = [[*task.text_columns, task.kind.column]]
+        rows += [[*[MARKUP] * len(task.text_columns), str(y)] for y in (0, task.kind.top)]
         for split in ("train", "dev"):
             (folder / course_file(task.name, split)).write_text("\n".join(map("\t".join, rows)))
     config = ROOT / "configs/reports/pavel-mixed.json"

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from minbert_fast.model.saving import load_model
+from minbert_fast.inference.loading import load_model
 from minbert_fast.report import run_files
 from minbert_fast.settings.loading import load_config
 from minbert_fast.training.job import prepare

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from minbert_fast.model.heads import HEADS
 from tests.updates import assert_same_updates
 
 
@@ -60,7 +59,7 @@ class Plain(nn.Module):
     def loss(self, name, rows):
         task, *only_ranking = name.split()
         examples, spec = self.job.corpus.train[task], self.job.model.specs[task]
-        chosen, separate = self.job.config.settings.active_tasks[task], HEADS[spec.head].separate
+        chosen, separate = self.job.config.settings.active_tasks[task], spec.separate
         texts = [[column[row] for row in rows] for column in examples.texts]
         labels = torch.tensor(examples.labels[rows]).float()
         pairs = [pair for *pair, label in zip(*texts, labels, strict=True) if label == 1]

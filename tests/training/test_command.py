@@ -13,10 +13,10 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from minbert_fast import Predictor
+from minbert_fast.course.tasks import SAMPLE
 from minbert_fast.errors import InputError
 from minbert_fast.report.run_files import read_history, read_predictions
 from minbert_fast.storing import as_json
-from minbert_fast.training.corpus import SAMPLE
 from tests.training.jobs import EXACT, assert_refused, launch
 from tests.training.plain import Plain, assert_trains_as_plain_pytorch
 

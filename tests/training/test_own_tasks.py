@@ -87,7 +87,7 @@ def test_six_tasks_train_as_in_plain_pytorch_and_keep_their_labels(run, tasks, r
     assert (model.classes("beta_reviews"), model.classes("stars")) == (MOODS, [1, 2, 3, 4, 5])
     for name, dev in read_predictions(run.output).items():
         texts = dev.texts if dev.task.is_pair else [text for (text,) in dev.texts]
-        expected = dev.task.labels.decode(dev.outcome.predictions).tolist()
+        expected = dev.task.kind.decode(dev.outcome.predictions).tolist()
         assert model.predict(texts, name).tolist() == [*map(same_prediction, expected)]
     assert 1000 < model.predict([PAIRS[0][:2]], "price")[0] < 2000
 

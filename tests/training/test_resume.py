@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from minbert_fast.course.tasks import SAMPLE
 from minbert_fast.errors import InputError
-from minbert_fast.training.corpus import SAMPLE
 from minbert_fast.training.loop import Trainer
 from tests.training.jobs import assert_same_run
 

@@ -14,7 +14,9 @@ from minbert_fast.data.spellings import (
     tidy,
 )
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.one_label.labels import MAX_CLASSES, NO_AND_YES, THOUSANDS_COMMA, Labels
+from minbert_fast.kinds.one_label.classes import MAX_CLASSES, NO_AND_YES, Classes, Ordered
+from minbert_fast.kinds.one_label.labels import Labels
+from minbert_fast.kinds.one_label.score import COMMA_IS_UNCLEAR, THOUSANDS_COMMA, Score
 
 _FEW = 20  # More whole numbers than this could as well be a score.
 _ORDERED_WORDS = (*NO_AND_YES, ("negative", "positive"), ("negative", "neutral", "positive"))
@@ -45,9 +47,9 @@ def infer_labels(file: str, name: str, first_lines: Mapping[str, int], kind: str
         _refuse_amounts(column)
     if len({*map(class_key, column.spellings)}) < 2:
         raise InputError(f"{file}: {name} is always {quoted(column.spellings[0])}")
-    if kind == "score" or (kind is None and _looks_like_a_score(column)):
+    if kind == Score.name or (kind is None and _looks_like_a_score(column)):
         return _score(column)
-    return _classes(column)
+    return _classes(column, Ordered if kind == Ordered.name else Classes)
 
 
 def _looks_like_a_score(column: _Column) -> bool:
@@ -83,7 +85,7 @@ def _score(column: _Column) -> Labels:
     low, high = min(values.values()), max(values.values())
     if low == high:
         raise InputError(f"{column.file}: {column.name} is always {quoted(column.spellings[0])}")
-    return Labels(column.name, low=low, high=high, is_bounded=False)
+    return Score(column.name, low=low, high=high, is_bounded=False)
 
 
 def _refuse_thousands_commas(column: _Column) -> None:
@@ -91,9 +93,7 @@ def _refuse_thousands_commas(column: _Column) -> None:
     with_commas = [label for label in column.spellings if label.count(",") == 1]
     unclear = list(filter(THOUSANDS_COMMA.fullmatch, with_commas))
     if unclear and all("." in label for label in {*with_commas} - {*unclear}):
-        column.refuse(
-            unclear[0], "whose comma could mark decimals or thousands; write it without one"
-        )
+        column.refuse(unclear[0], COMMA_IS_UNCLEAR)
 
 
 def _refuse_thousands_points(column: _Column, values: dict[str, float]) -> None:
@@ -168,7 +168,7 @@ def _refuse_amounts(column: _Column) -> None:
         )
 
 
-def _classes(column: _Column) -> Labels:
+def _classes(column: _Column, kind: type[Classes]) -> Labels:
     names: dict[str | int, str] = {}
     for label in column.spellings:
         names.setdefault(class_key(label), tidy(label))
@@ -184,4 +184,4 @@ def _classes(column: _Column) -> Labels:
         names = {key: name.replace(",", ".") for key, name in names.items()}
     known = next((words for words in _ORDERED_WORDS if names.keys() == {*words}), None)
     order = known or sorted(names, key=lambda key: (values[key] if are_numbers else 0, str(key)))
-    return Labels(column.name, tuple(names[key] for key in order), are_numbers or bool(known))
+    return kind(column.name, tuple(names[key] for key in order), are_numbers or bool(known))

@@ -19,12 +19,11 @@ from torch import Tensor, nn
 
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.settings.default_recipe import RECIPES
-from minbert_fast.storing import share_weights
+from minbert_fast.storing import share_weights, writing
 from minbert_fast.training.engines.deepspeed.engine import Engine
 from minbert_fast.training.engines.deepspeed.shards import MOMENTS
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.storage.identity import Identity
-from minbert_fast.training.storage.run_folder import writing
 
 FORMAT_VERSION = 3
 _STATE, _CHECKSUMS = "state.json", "checksums.json"

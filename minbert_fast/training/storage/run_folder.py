@@ -4,14 +4,11 @@ import errno
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from safetensors import SafetensorError
-
-from minbert_fast.errors import InputError, first_line
+from minbert_fast.errors import InputError
+from minbert_fast.storing import writing
 
 
 def new_name() -> Path:
@@ -46,12 +43,3 @@ def claim(folder: Path, resume: bool) -> list[str]:
             raise InputError(f"another run is writing to {folder}; wait until it ends") from None
         return [f"{folder} cannot be locked ({error.strerror}); start no second run in it"]
     return []
-
-
-@contextmanager
-def writing(folder: Path, advice: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"cannot write to {folder}: {cause}{advice}") from None

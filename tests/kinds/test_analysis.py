@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from minbert_fast.course.tasks import BUILT_IN
-from minbert_fast.kinds.metrics import Outcome
-from minbert_fast.report import analysis
+from minbert_fast.kinds.metrics import ACCURACY, Outcome
+from minbert_fast.kinds.one_label import analysis
+from minbert_fast.report.plots import smoothed
 
-SST, STS = BUILT_IN["sst"].labels, BUILT_IN["sts"].labels
+SST, STS = BUILT_IN["sst"].kind, BUILT_IN["sts"].kind
 OUTCOME = Outcome(
-    "accuracy", *np.array([[0, 0, 0, 2, 2], [0, 1, 1, 2, 0], [9, 1, 3, 0, 2]], dtype=float)
+    ACCURACY, *np.array([[0, 0, 0, 2, 2], [0, 1, 1, 2, 0], [9, 1, 3, 0, 2]], dtype=float)
 )
 
 
@@ -21,9 +22,9 @@ def test_class_accuracy_has_no_value_for_an_absent_class():
 
 
 def test_worst_errors_are_the_furthest_and_then_the_surest():
-    assert analysis.worst_errors(OUTCOME, SST, 10).tolist() == [4, 2, 1]
-    assert analysis.worst_errors(OUTCOME, SST, 1).tolist() == [4]
-    assert analysis.worst_errors(OUTCOME, STS, 10).tolist() == [4]
+    assert SST.worst_errors(OUTCOME, 10).tolist() == [4, 2, 1]
+    assert SST.worst_errors(OUTCOME, 1).tolist() == [4]
+    assert STS.worst_errors(OUTCOME, 10).tolist() == [4]
 
 
 def test_word_overlap_ignores_case_and_punctuation():
@@ -43,5 +44,5 @@ def test_label_shares():
 
 
 def test_smoothing():
-    assert analysis.smoothed([1, 2, 3, 4], [8, 6, 3, 1], 2) == ([1.5, 3.5], [7, 2])
-    assert analysis.smoothed([1], [8], 40) == ([1], [8])
+    assert smoothed([1, 2, 3, 4], [8, 6, 3, 1], 2) == ([1.5, 3.5], [7, 2])
+    assert smoothed([1], [8], 40) == ([1], [8])

@@ -1,4 +1,4 @@
-"""The numbers behind a run's page."""
+"""The numbers behind the plots of classes and scores."""
 
 import re
 from collections.abc import Sequence
@@ -10,8 +10,6 @@ from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.kinds.one_label.labels import Labels
 
 OVERLAP_BANDS = 5
-# A score counts as wrong when it is further than this from its label: a fifth of the range.
-SCORE_TOLERANCE = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,6 @@ class Rates:
         return self.hits / np.where(self.totals, self.totals, np.nan)
 
 
-def is_wrong(outcome: Outcome, labels: Labels) -> np.ndarray:
-    tolerance = 0 if labels.are_classes else SCORE_TOLERANCE
-    return np.abs(outcome.predictions - outcome.labels) > tolerance
-
-
 def confusion(outcome: Outcome, classes: int) -> np.ndarray:
     """Counts, [label, prediction]."""
     cells = (outcome.labels * classes + outcome.predictions).astype(np.int64)
@@ -45,13 +38,6 @@ def confusion(outcome: Outcome, classes: int) -> np.ndarray:
 
 def class_accuracy(outcome: Outcome, classes: int) -> Rates:
     return Rates.count(outcome.labels, outcome.predictions == outcome.labels, classes)
-
-
-def worst_errors(outcome: Outcome, labels: Labels, count: int) -> np.ndarray:
-    """Rows, furthest from their label first. Among equals, the most confident comes first."""
-    distances = np.abs(outcome.predictions - outcome.labels) * labels.has_order
-    order = np.lexsort((-outcome.losses, -distances))
-    return order[is_wrong(outcome, labels)[order]][:count]
 
 
 def word_overlap(first: str, second: str) -> float:
@@ -69,14 +55,6 @@ def errors_by_overlap(pairs: Sequence[Sequence[str]], wrong: np.ndarray) -> Rate
 
 def label_shares(values: np.ndarray, counts: np.ndarray | None, labels: Labels) -> np.ndarray:
     """The share of each class, or of each fifth of the scores' range."""
-    edges = np.arange(labels.top + 1 + labels.are_classes)
+    edges = np.arange((labels.classes or labels.top) + 1)
     totals, _ = np.histogram(np.clip(values, 0, labels.top), edges, weights=counts)
     return totals / totals.sum()
-
-
-def smoothed(
-    steps: Sequence[int], values: Sequence[float], points: int
-) -> tuple[list[float], list[float]]:
-    """At most `points` means of neighbouring steps."""
-    parts = np.array_split(np.column_stack([steps, values]), min(points, len(steps)))
-    return [part[:, 0].mean() for part in parts], [part[:, 1].mean() for part in parts]

@@ -1,0 +1,150 @@
+"""`HeadSpec`: the half of a kind that computes, from a task's texts to losses and predictions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from minbert_fast.data.long_texts import Text
+from minbert_fast.data.tokenising import Tokeniser
+from minbert_fast.data.tokens import Sequences, column_groups, example_lengths
+from minbert_fast.errors import InputError
+from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.model.multitask import MultitaskModel
+
+if TYPE_CHECKING:
+    from minbert_fast.model.saving import Saved
+
+# Writes a stock model to a folder, and returns a program that loads it under the quoted name.
+Exporter = Callable[[Path, str], str]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a task's settings say about its head. None leaves the choice to the kind."""
+
+    head: str | None = None
+    pooling: str | None = None
+    loss: str | None = None
+    hidden: tuple[int, ...] = ()
+    ordinal_exponent: float = 1.5
+    ranks_pairs: bool = False
+    oversamples: bool = False
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Examples as a head reads them. Each array has one entry for each example."""
+
+    inputs: list[Sequences]
+    targets: np.ndarray | None = None
+    layout: np.ndarray | None = None  # For a head on tokens, such as where each word starts.
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return example_lengths(self.inputs)
+
+    def take(self, rows: np.ndarray) -> Self:
+        targets, layout = (None if x is None else x[rows] for x in (self.targets, self.layout))
+        inputs = [each.take(rows) for each in self.inputs]
+        return replace(self, inputs=inputs, targets=targets, layout=layout)
+
+
+@dataclass(frozen=True)
+class HeadSpec(ABC):
+    """What rebuilds a task's head. A saved model stores its fields.
+
+    A batch may be empty, as under ZeRO every rank must take part in every pass.
+    """
+
+    task: Task
+
+    @classmethod
+    @abstractmethod
+    def chosen(cls, task: Task, choices: Choices) -> Self: ...
+
+    def problem(self, choices: Choices) -> str | None:
+        """Why those choices do not go together for this task, if they do not."""
+        if choices.oversamples:
+            return f"oversample needs classes, and this task has {self.task.kind.summary}"
+        return None
+
+    @abstractmethod
+    def build_head(self, width: int, dropout: float) -> nn.Module: ...
+
+    @property
+    def separate(self) -> bool:
+        """Whether each text of an example is encoded by itself, as in a bi-encoder."""
+        return False
+
+    @property
+    def compares_vectors(self) -> bool:
+        """Whether the head has no layers, so that the texts' vectors hold all that it learnt."""
+        return False
+
+    @property
+    def vector_pooling(self) -> str:
+        """How `embed` pools for this task."""
+        return "mean"
+
+    def encode(
+        self, tokeniser: Tokeniser, texts: Sequence[Sequence[Text]], targets: np.ndarray | None
+    ) -> Encoded:
+        """`texts` has a list for each text column."""
+        groups = column_groups(list(texts), self.separate)
+        return Encoded([tokeniser(columns) for columns in groups], targets)
+
+    @abstractmethod
+    def outputs(self, model: MultitaskModel, batch: Encoded) -> Tensor:
+        """In any shape that the three methods below understand."""
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, batch: Encoded) -> Tensor:
+        """[examples]"""
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
+        """In the form of targets. `outputs` is on the host."""
+
+    def probabilities(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
+        """[examples, len(probability_names)]"""
+        return np.empty((len(batch.lengths), 0), np.float32)
+
+    @property
+    def probability_names(self) -> tuple[str, ...]:
+        return ()
+
+    def terms(self, encoded: Encoded, rows: np.ndarray) -> int:
+        """What a step's summed loss is divided by. A head on tokens counts those."""
+        return len(rows)
+
+    def evaluate(self, batches: Iterable[Encoded], infer: Callable[[Encoded], Tensor]) -> Outcome:
+        """The one evaluation loop, for a run's dev scores and for a saved model's."""
+        parts = []
+        for batch in batches:
+            assert batch.targets is not None
+            outputs = infer(batch).float().cpu()
+            predictions = self.predictions(outputs, batch).astype(batch.targets.dtype)
+            losses = self.losses(outputs, batch).to(torch.float64).numpy()
+            parts.append(Outcome(self.task.metric, batch.targets, predictions, losses))
+        return Outcome.joined(parts)
+
+    def exporter(self, saved: "Saved") -> Exporter:
+        raise InputError(f"{self.task.name} has no stock form")
+
+    def unknown_part(self) -> str | None:
+        """One that a script must register before the head can be built."""
+        return None
+
+    def stored(self) -> dict[str, Any]:
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return own | {"task": self.task.stored()}
+
+
+Model = MultitaskModel[HeadSpec]

@@ -1,0 +1,166 @@
+"""The stock forms of a head on pooled vectors, and programs that read them as we would."""
+
+import copy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from minbert_fast.errors import InputError
+from minbert_fast.kinds.head import Exporter
+from minbert_fast.kinds.one_label.head import PooledHead
+from minbert_fast.kinds.one_label.losses import Loss
+from minbert_fast.model import heads
+from minbert_fast.model.multitask import is_built_in
+from minbert_fast.model.saving import Saved, save_stock
+from minbert_fast.model.stock import GELU, IDENTITY, write_modules
+
+# A stock classifier puts a layer and tanh between [CLS] and its output. With inputs scaled down by
+# this, tanh changes them by no more than fp32 rounds, and the weights still fit in fp16.
+_SHRINK = 2.0**-12
+_EXAMPLE = {False: '"A fine film."', True: '("How do I swim?", "How can I learn to swim?")'}
+# By the type of the classes, as NumPy's letter for it.
+_READ_LABEL = {
+    "O": 'result["label"]',
+    "i": 'int(result["label"])',
+    "f": 'float(result["label"])',
+    "b": 'result["label"] == "true"',
+}
+
+
+def exporter(saved: Saved, spec: PooledHead) -> Exporter:
+    task, loss = spec.task.name, spec.build_loss()
+    head = saved.model.heads[task]
+    if not all(map(is_built_in, (type(head), loss.predict, loss.class_logits))):
+        raise InputError(f"{task} has no stock form: code of your own makes its predictions")
+    if head.separate and head.has_layers:
+        raise InputError(
+            f"the {spec.head} head of {task} has no stock form: it is a layer over two texts' "
+            "vectors. A cross-encoder, cosine, relu-cosine or dot-product head has one"
+        )
+    if spec.separate:
+        return partial(_write_bi_encoder, saved, spec)
+    if (
+        spec.pooling in ("cls", "pooler")
+        and not spec.hidden
+        and saved.model.family.has_tanh_classifier
+    ):
+        return partial(_write_classifier, saved, spec)
+    return partial(_write_stack, saved, spec)
+
+
+def _write_classifier(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
+    bert, loss = saved.model.bert, spec.build_loss()
+    weight, bias = _output_layer(saved.model.heads[spec.task.name], loss)
+    if spec.pooling == "pooler":
+        pooler = bert.pooler.dense.state_dict()
+    else:
+        width = weight.shape[1]
+        pooler = {"weight": _SHRINK * torch.eye(width), "bias": torch.zeros(width)}
+        weight = weight / _SHRINK
+    config = copy.deepcopy(bert.config)
+    labels = ["score"] if loss.reads_a_score else loss.labels.names
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+    # Or `pipeline` and `CrossEncoder` would each put a sigmoid on a single output.
+    config.problem_type = "regression" if loss.reads_a_score else "single_label_classification"
+    config.sentence_transformers = {"activation_fn": IDENTITY}
+    with torch.random.fork_rng([]):
+        stock = transformers.AutoModelForSequenceClassification.from_config(config)
+    for part in saved.model.family.parts:
+        getattr(stock.base_model, part).load_state_dict(getattr(bert, part).state_dict())
+    hidden, last = saved.model.family.classifier_layers(stock)
+    hidden.load_state_dict(pooler)
+    last.load_state_dict({"weight": weight, "bias": bias})
+    save_stock(stock, folder)
+    if spec.task.is_pair:
+        return _cross_encoder_program(name, loss)
+    label = _READ_LABEL[loss.labels.values.dtype.kind]
+    reading = _rounded('result["score"]', loss) if loss.reads_a_score else label
+    return (
+        "from transformers import pipeline\n\n"
+        f'classify = pipeline("text-classification", {name}, truncation=True)\n'
+        f"(result,) = classify([{_EXAMPLE[False]}])\n"
+        f"prediction = {reading}"
+    )
+
+
+def _write_stack(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
+    """Pooling and dense layers, which transformers' classifier cannot hold."""
+    head, loss = saved.model.heads[spec.task.name], spec.build_loss()
+    layers: Any = head.hidden
+    dense = [(layer.weight, layer.bias, GELU) for layer in layers]
+    dense.append((*_output_layer(head, loss), IDENTITY))
+    if spec.task.is_pair:
+        settings = {"model_type": "CrossEncoder", "activation_fn": IDENTITY}
+        write_modules(saved, spec.pooling, folder, dense, settings)
+        return _cross_encoder_program(name, loss)
+    write_modules(saved, spec.pooling, folder, dense, {})
+    reading = _reading("float(outputs[0])", "int(outputs.argmax())", loss)
+    return (
+        f"{_loading('SentenceTransformer', name)}"
+        f"outputs = model.encode({_EXAMPLE[False]})\n"
+        f"prediction = {reading}"
+    )
+
+
+def _write_bi_encoder(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
+    head, loss = saved.model.heads[spec.task.name], spec.build_loss()
+    is_cosine = isinstance(head, heads.Cosine)
+    write_modules(
+        saved, spec.pooling, folder, [], {"similarity_fn_name": "cosine" if is_cosine else "dot"}
+    )
+    if is_cosine:
+        is_relu = isinstance(head, heads.ReluCosine)
+        fraction = "max(similarity, 0)" if is_relu else "(similarity + 1) / 2"
+        score, is_positive = f"{loss.labels.top} * {fraction}", f"{fraction} > 0.5"
+    else:
+        score, is_positive = "similarity", "similarity > 0"
+    if (loss.labels.low, loss.labels.unit) != (0, 1):
+        score = f"{loss.labels.low} + {loss.labels.unit} * {score}"
+    return (
+        f"{_loading('SentenceTransformer', name)}"
+        f"first, second = model.encode([{_EXAMPLE[True][1:-1]}])\n"
+        "similarity = float(model.similarity(first, second))\n"
+        f"prediction = {_reading(score, f'int({is_positive})', loss)}"
+    )
+
+
+def _output_layer(head: Any, loss: Loss) -> tuple[Tensor, Tensor]:
+    """With a logit for each class, or the score on the labels' own scale."""
+    weight, bias = head.output.weight.detach(), head.output.bias.detach()
+    if not loss.labels.are_classes:
+        return weight * loss.labels.unit, bias * loss.labels.unit + loss.labels.low
+    return loss.class_logits(weight.T).T, loss.class_logits(bias)
+
+
+def _loading(kind: str, name: str) -> str:
+    return f"from sentence_transformers import {kind}\n\nmodel = {kind}({name})\n"
+
+
+def _cross_encoder_program(name: str, loss: Loss) -> str:
+    reading = _reading("float(outputs)", "int(outputs.argmax())", loss)
+    return (
+        f"{_loading('CrossEncoder', name)}"
+        f"(outputs,) = model.predict([{_EXAMPLE[True]}])\n"
+        f"prediction = {reading}"
+    )
+
+
+def _reading(score: str, place: str, loss: Loss) -> str:
+    """An expression for the prediction, from one for the score and one for the best class."""
+    return _rounded(score, loss) if loss.reads_a_score else _class_at(place, loss)
+
+
+def _rounded(score: str, loss: Loss) -> str:
+    if not loss.labels.are_classes:
+        return score
+    return _class_at(f"min(max(round({score}), 0), {loss.labels.top})", loss)
+
+
+def _class_at(place: str, loss: Loss) -> str:
+    classes = repr(loss.labels.values.tolist())
+    return place if classes == repr(list(range(loss.labels.classes))) else f"{classes}[{place}]"
