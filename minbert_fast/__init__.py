@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minbert_fast import ops
+    from minbert_fast.api import Run, train
     from minbert_fast.encoder.model import BertModel
     from minbert_fast.encoder.switch import accelerate, restore
-    from minbert_fast.errors import FallbackWarning
+    from minbert_fast.errors import FallbackWarning, InputError, TruncationWarning
     from minbert_fast.inference.predictor import Predictor
     from minbert_fast.ops.norm_module import FusedLayerNorm
     from minbert_fast.optim.adamw import FusedAdamW
@@ -23,10 +24,14 @@ __all__ = [
     "FusedAdam",
     "FusedAdamW",
     "FusedLayerNorm",
+    "InputError",
     "Predictor",
+    "Run",
+    "TruncationWarning",
     "accelerate",
     "ops",
     "restore",
+    "train",
 ]
 
 _MODULES = {
@@ -35,9 +40,13 @@ _MODULES = {
     "FusedAdam": "optim.apex_adam",
     "FusedAdamW": "optim.adamw",
     "FusedLayerNorm": "ops.norm_module",
+    "InputError": "errors",
     "Predictor": "inference.predictor",
+    "Run": "api",
+    "TruncationWarning": "errors",
     "accelerate": "encoder.switch",
     "restore": "encoder.switch",
+    "train": "api",
 }
 
 
@@ -48,3 +57,7 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

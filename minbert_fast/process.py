@@ -1,32 +1,44 @@
-"""The process's memory.
-
-glibc hands every large block back to the kernel, so each step on a CPU would fault in ZeRO's
-buffers afresh, page by page. The settings here change the whole process, so only commands make
-them, never an import.
-"""
+"""What belongs to the whole process. Only a command changes it for good."""
 
 import ctypes
 import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From <malloc.h>.
 
 
-def shrink_kernel_caches() -> None:
-    """Call it before the first matrix product, when oneDNN reads its settings."""
+def tune_memory() -> None:
+    """For training on a CPU. Call it before the first product, when oneDNN reads its settings."""
     # Every step has a new token count, so oneDNN and torch would each cache 1,024 kernels that are
     # seldom used again. Strewn through the heap, they also split its free blocks.
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(capacity, "64")
+    keep_freed_memory()
 
 
 def keep_freed_memory() -> None:
+    """glibc hands every large block back to the kernel, so each step on a CPU would fault in its
+    buffers afresh, page by page."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
+
+
+@contextmanager
+def kept_environment() -> Iterator[None]:
+    """Libraries set variables as they are imported. Keep it short: it undoes other threads' too."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def peak_host_memory_gib() -> float:

@@ -42,21 +42,17 @@ def fresh_start(monkeypatch):
 
     monkeypatch.delenv("MINBERT_BACKEND", raising=False)
     monkeypatch.delenv("MINBERT_CPU_ISA", raising=False)
-    # A run in this process leaves it set, and transformers' Trainer would then start DDP.
-    monkeypatch.delenv("LOCAL_RANK", raising=False)
     warn_fallback.cache_clear()
     torch.manual_seed(0)
 
 
 @pytest.fixture
-def train_command(monkeypatch):
+def train_command():
     """Runs `minbert-fast train` in this process."""
     from typer.testing import CliRunner
 
     from minbert_fast.cli import app
 
-    # The other tests in this process share its group of one rank.
-    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
     return lambda *flags: CliRunner().invoke(app, ["train", *flags])
 
 

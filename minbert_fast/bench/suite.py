@@ -19,6 +19,8 @@ def choose_cases(results: Results, only: str = "") -> list[Case]:
         results.missing[trainer.SUBJECT] = f"not installed: {', '.join(absent)}"
     else:
         modules.insert(1, trainer)
+        if find_spec("deepspeed") is None:
+            results.missing[f"{trainer.SUBJECT} under ZeRO"] = "not installed: deepspeed"
     cases = [
         case
         for module in modules

@@ -1,8 +1,10 @@
-"""The training command's own steps, under DeepSpeed on one rank, against the plain loop."""
+"""The trainer's own steps, on each engine, against a bare loop over the same kernels."""
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -11,34 +13,50 @@ from minbert_fast.bench import steps
 from minbert_fast.bench.case import Case, Setup, Work
 from minbert_fast.bench.lengths import SST
 from minbert_fast.bench.synthetic import write_model
+from minbert_fast.process import tune_memory
 
 # What it needs beyond the drop-in.
-MODULES = ("deepspeed", "duckdb", "hjson", "pydantic", "tensorboard")
+MODULES = ("filelock", "hjson", "pydantic", "tensorboard")
 SUBJECT = "the training command"
 
 
 def cases(setup: Setup) -> Iterator[Case]:
     lengths = SST.batches(2)
     peers = {"our plain loop": partial(steps.drop_in, setup, lengths, True)}
-    yield Case(SUBJECT, SST, partial(_command, setup, lengths), peers, tokens=int(lengths.sum()))
+    ways = {
+        "train from Python": {},
+        SUBJECT: {"is_a_command": True},
+        f"{SUBJECT} under ZeRO": {"is_a_command": True, "uses_zero": True},
+    }
+    for subject, options in ways.items():
+        if find_spec("deepspeed") or "uses_zero" not in options:
+            ours = partial(_trainer, setup, lengths, **options)
+            yield Case(subject, SST, ours, peers, tokens=int(lengths.sum()))
 
 
-def _command(setup: Setup, lengths: np.ndarray) -> Work:
-    from minbert_fast.settings.loading import load_config
-    from minbert_fast.training.job import prepare
+def _trainer(
+    setup: Setup, lengths: np.ndarray, is_a_command: bool = False, uses_zero: bool = False
+) -> Work:
     from minbert_fast.training.loop import Trainer
-    from minbert_fast.training.ranks import Ranks
+    from minbert_fast.training.request import Request
 
-    folder = tempfile.TemporaryDirectory()
-    _write_model_and_data(Path(folder.name), setup, lengths)
-    flags = {"data": folder.name, "model": folder.name, "tasks": {"quora": None, "sts": None}}
-    config, ranks = load_config(None, flags=flags), Ranks.from_environment()
-    trainer = Trainer(prepare(config, Path(folder.name, "run"), False, ranks))
+    resources = ExitStack()
+    folder = resources.enter_context(tempfile.TemporaryDirectory())
+    _write_model_and_data(Path(folder), setup, lengths)
+    assignments = ['minbert.tasks={"quora": null, "sts": null}']
+    if uses_zero:
+        assignments.append("zero_optimization.stage=1")
+    request = Request(
+        data=folder, model=folder, output=Path(folder, "run"), assignments=assignments
+    )
+    trainer = Trainer(resources.enter_context(request.prepared()))
+    if is_a_command and setup.device.type == "cpu":
+        tune_memory()
     (plan,) = trainer.job.plans
     engine, (step, source, _) = trainer.start_engine(plan), next(plan.batches())
 
     # The argument keeps the folder for as long as the work lives.
-    def work(_: object = folder) -> None:
+    def work(_: object = resources) -> None:
         for rows in np.arange(lengths.size).reshape(lengths.shape):
             trainer.step(engine, plan, step, source, rows)
 

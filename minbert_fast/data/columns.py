@@ -3,11 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from minbert_fast.data.sources import possible_tables
+from minbert_fast.data.sources.memory import Source
 from minbert_fast.data.sources.table import Table, numbered, plain_name
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 
 Names = tuple[str, ...]
 
@@ -60,7 +60,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Columns:
-    path: Path
+    path: Source
     reading: Reading
     table: Table
     texts: Names  # As the file spells them.
@@ -82,7 +82,7 @@ class NoHeader(InputError):
     pass
 
 
-def find_columns(path: Path, wanted: Wanted, reading: Reading | None = None) -> Columns:
+def find_columns(path: Source, wanted: Wanted, reading: Reading | None = None) -> Columns:
     reading = reading or Reading()
     nearest: tuple[int, Table, list[str]] | None = None
     for table in possible_tables(path, reading.encoding, not reading.no_header):
@@ -147,7 +147,7 @@ def _is_a_row(names: list[str], matches: dict[str, list[Names]]) -> bool:
     return not all(x.isdecimal() or x in {"", "id", *labels} for x in map(plain_name, names))
 
 
-def _only(path: Path, role: str, found: list[Names]) -> Names:
+def _only(path: Source, role: str, found: list[Names]) -> Names:
     if len(found) > 1:
         options = " or ".join(" and ".join(each) for each in found)
         raise InputError(f"{path}: the {role} could be {options}; {_advice([role])}")
@@ -155,7 +155,7 @@ def _only(path: Path, role: str, found: list[Names]) -> Names:
 
 
 def _advice(roles: Sequence[str]) -> str:
-    flags = " and ".join(f"--{role}" for role in roles)
+    flags = " and ".join(map(option, roles))
     return f"choose with {flags}, or with {' and '.join(roles)} in a task's settings"
 
 
@@ -172,10 +172,12 @@ def _why_no_header(wanted: Wanted, table: Table, absent: list[str]) -> str:
     fault, names = f"no header names {_sought(wanted, absent)}", _shown(table.names)
     if not table.header_line:
         return f"{fault}; its columns are {names}; {_advice(absent)}"
-    by_number = "--text 1 --label 2" if wanted.needs_label else "--text 1"
+    by_number = option("text", 1)
+    if wanted.needs_label:
+        by_number += f" {option('label', 2)}"
     return (
         f"{fault}; line {table.header_line} reads as {names}; {_advice(absent)}; if the file has "
-        f"no header, add --no-header and choose by number, as in {by_number}"
+        f"no header, add {option('no_header', True)} and choose by number, as in {by_number}"
     )
 
 
@@ -183,6 +185,7 @@ def _why_no_column(wanted: Wanted, table: Table, absent: list[str]) -> str:
     blocks = table.blocks(range(len(table.names)))
     first = [column[0] for column in next((x.columns for x in blocks if x.columns), ())]
     return (
-        f"no column is {_sought(wanted, absent)}; with --no-header they are numbered from 1 to "
-        f"{len(table.names)}, and the first row reads as {_shown(first)}; {_advice(absent)}"
+        f"no column is {_sought(wanted, absent)}; with {option('no_header', True)} they are "
+        f"numbered from 1 to {len(table.names)}, and the first row reads as {_shown(first)}; "
+        f"{_advice(absent)}"
     )

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from minbert_fast.data.columns import Columns
 from minbert_fast.data.rows import Rows, Tally
+from minbert_fast.data.sources.memory import place_of, unit_of
 from minbert_fast.data.spellings import class_key, is_missing, quoted
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 
 _MARKERS_NAMED = 5
 _SPELLINGS_CACHED = 10_000
@@ -81,7 +82,8 @@ class CompleteRows:
         if (value := labels.parse(label)) is None:
             fault = f"{self.columns.label} is {labels.why_not(label)}"
             raise InputError(
-                f"{self.columns.path}, line {line}: {fault}; --ignore-label leaves such rows out"
+                f"{place_of(self.columns.path, line)}: {fault}; {option('ignore_label')} leaves "
+                "such rows out"
             )
         return value
 
@@ -95,10 +97,10 @@ class CompleteRows:
 
     @property
     def notes(self) -> list[str]:
-        action = f"{self.columns.path}: skipped"
+        action, unit = f"{self.columns.path}: skipped", unit_of(self.columns.path)
         markers = " or ".join(map(quoted, list(self._markers)[:_MARKERS_NAMED]))
         return [
-            *self._incomplete.notes(action, "without a label or a text"),
-            *self._unlabelled.notes(action, f"with {markers} for no label"),
+            *self._incomplete.notes(action, "without a label or a text", unit),
+            *self._unlabelled.notes(action, f"with {markers} for no label", unit),
             *self._rows.notes(),
         ]

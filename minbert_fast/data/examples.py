@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
+from minbert_fast.data.sources.memory import Source
 from minbert_fast.errors import InputError
 
 
 @dataclass
 class Examples:
-    path: Path
+    path: Source
     texts: list[list[Text]]  # One list for each text column.
     labels: np.ndarray  # As targets.
     lines: np.ndarray

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minbert_fast.data.columns import Columns
+from minbert_fast.data.sources.memory import place_of, unit_of
 from minbert_fast.data.sources.table import REPEATED_HEADER, TITLE, Remark
 from minbert_fast.data.text import MAX_CHARACTERS, too_long
+from minbert_fast.errors import counted
 
 _LINES_NAMED = 5
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -41,10 +43,14 @@ class Tally:
         if self.count <= _LINES_NAMED:
             self.lines.append(int(line))
 
-    def notes(self, action: str, kind: str) -> list[str]:
-        plural, more = "s" * (self.count > 1), ", ..." * (self.count > _LINES_NAMED)
-        lines = f"line{plural} {', '.join(map(str, self.lines))}{more}"
-        return [f"{action} {self.count} row{plural} {kind} ({lines})"] if self.count else []
+    def notes(self, action: str, kind: str, unit: str = "line") -> list[str]:
+        if not self.count:
+            return []
+        places = ", ".join(map(str, self.lines))
+        if self.count > _LINES_NAMED:
+            places += ", ..."
+        units = unit if self.count == 1 else f"{unit}s"
+        return [f"{action} {counted(self.count, 'row')} {kind} ({units} {places})"]
 
 
 def whole_characters(text: str) -> str:
@@ -95,7 +101,7 @@ class Rows:
         if len(joined) > MAX_CHARACTERS or has_halves:
             for line, *values in zip(lines, *columns, strict=True):
                 if max(map(len, values)) > MAX_CHARACTERS:
-                    raise too_long(f"{self._columns.path}, line {line}")
+                    raise too_long(place_of(self._columns.path, line))
                 if has_halves and _HALF_A_CHARACTER.search("".join(values)):
                     self._tallies[_MENDED].add(line)
         return [list(map(whole_characters, each)) for each in columns] if has_halves else columns
@@ -112,5 +118,6 @@ class Rows:
     def notes(self, for_damaged: str = "skipped") -> list[str]:
         notes = list(self._columns.table.notes)
         for (action, kind), tally in self._tallies.items():
-            notes += tally.notes(for_damaged if action == "skipped" else action, kind)
+            done = for_damaged if action == "skipped" else action
+            notes += tally.notes(done, kind, unit_of(self._columns.path))
         return [f"{self._columns.path}: {note}" for note in notes]

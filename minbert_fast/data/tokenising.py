@@ -10,6 +10,7 @@ import numpy as np
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.shortening import shortened
 from minbert_fast.data.tokens import Sequences, join
+from minbert_fast.errors import option
 
 # For one call. The tokenizer's results are a hundred times larger than its input.
 _CHARACTERS = 500_000
@@ -59,7 +60,7 @@ def unknown_token_notes(tokenizer: Any, inputs: Sequence[Sequences]) -> list[str
         return []
     return [
         f"{count / words:.0%} of the tokens are {tokenizer.unk_token}, which tells the model "
-        "nothing; choose a --model for this language"
+        f"nothing; choose a {option('model')} for this language"
     ]
 
 

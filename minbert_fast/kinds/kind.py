@@ -137,8 +137,10 @@ class Kind(ABC):
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         """Undoes `stored` and JSON."""
-        fields: dict[str, Any] = stored["labels"]
-        return cls(**fields | {key: tuple(x) for key, x in fields.items() if isinstance(x, list)})
+        fields: dict[str, Any] = {
+            key: tuple(x) if isinstance(x, list) else x for key, x in stored["labels"].items()
+        }
+        return cls(**fields)
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def read_model(folder: Path, read_spec: Callable[[str, dict[str, Any]], Spec]) -
                 f"{folder} uses {part}, which is not built in; load it from a script that "
                 "registers it"
             )
-    with loading(folder):
+    # Building a head draws random weights, which must not move the caller's generator.
+    with loading(folder), quietly(), torch.random.fork_rng([]):
         bert = load_encoder(folder, config=load_config(folder), use_safetensors=True)
         model = MultitaskModel(bert, specs)
         model.heads.load_state_dict(load_file(folder / _HEADS))
@@ -133,6 +134,21 @@ def case_notes(name: str, tokenizer: Any) -> list[str]:
         f"{name}'s tokenizer lower-cases all text, though {share:.0%} of its words have a capital; "
         'to keep the case, put "do_lower_case": false in its tokenizer_config.json'
     ]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What transformers would log, such as unused weights, is expected or gets a note of ours."""
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
 
 
 @contextmanager

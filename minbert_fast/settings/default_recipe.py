@@ -1,4 +1,4 @@
-"""The config of a run without --config. A test keeps configs/ds.json the same."""
+"""The config of a run without --config. A test keeps configs/ds.json the same, but for ZeRO."""
 
 from typing import Any
 
@@ -24,7 +24,6 @@ DEFAULT_CONFIG: dict[str, Any] = {
     "train_batch_size": 32,
     "gradient_clipping": 1.0,
     "bf16": {"enabled": "auto"},
-    "zero_optimization": {"stage": 1},
     "tensorboard": {"enabled": True},
     "minbert": RECIPES[LATEST],
 }

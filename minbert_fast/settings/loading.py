@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,19 @@ import hjson
 from pydantic import BaseModel, ValidationError
 
 from minbert_fast.data.text import read_text
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 from minbert_fast.settings.default_recipe import DEFAULT_CONFIG, LATEST, as_of
 from minbert_fast.settings.schema import Settings, Stage
 from minbert_fast.settings.task import TaskSettings
 
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = (
     *("bf16", "fp16", "zero_optimization", "optimizer", "scheduler", "data_types", "checkpoint"),
     *("tensorboard", "csv_monitor", "wandb", "comet", "comms_logger", "flops_profiler"),
 )
 # DeepSpeed accepts any top-level key, so a misspelt one would do nothing and say nothing.
 _DEEPSPEED_KEYS = (
-    *_BATCH_KEYS,
+    *BATCH_KEYS,
     *_SECTIONS,
     *("gradient_clipping", "communication_data_type", "prescale_gradients"),
     *("gradient_predivide_factor", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
@@ -38,6 +39,7 @@ class Config:
     settings: Settings
     deepspeed: dict[str, Any]  # With all three batch sizes. Only the scheduler keeps its "auto".
     default_recipe: int = LATEST
+    is_default: bool = False  # Whether the user named no config.
 
     @property
     def batch_size(self) -> int:
@@ -49,7 +51,7 @@ class Config:
 
 
 def load_config(
-    path: Path | None,
+    path: Path | Mapping[str, Any] | None,
     assignments: Sequence[str] = (),
     flags: Mapping[str, Any] | None = None,
     ranks: int = 1,
@@ -64,8 +66,10 @@ def load_config(
     if path is None:
         raw = as_of(recipe, copy.deepcopy(DEFAULT_CONFIG))
         defaults = raw.pop("minbert")  # They give way to DeepSpeed's optimizer section too.
-    else:
+    elif isinstance(path, Path):
         raw, defaults = _read_with_parents(path, (), recipe), {}
+    else:
+        raw, defaults = _with_parents(json.loads(as_setting(path)), Path(), (), recipe), {}
     for assignment in assignments:
         _assign(raw, assignment)
     own = _section(raw, "minbert") | _given(flags or {})
@@ -95,7 +99,22 @@ def load_config(
     clipping = deepspeed.setdefault("gradient_clipping", 1.0)
     if type(clipping) not in (int, float) or not clipping >= 0:
         raise InputError(f"gradient_clipping is {clipping!r}; expected a number, 0 for no clipping")
-    return Config(settings, deepspeed | _batch_sizes(deepspeed, ranks), recipe)
+    return Config(settings, deepspeed | _batch_sizes(deepspeed, ranks), recipe, path is None)
+
+
+def as_setting(value: Any) -> str:
+    """A value from a program, as JSON."""
+
+    def plain(other: Any) -> Any:
+        if isinstance(other, PathLike):
+            return fspath(other)
+        if isinstance(other, Mapping):
+            return dict(other)
+        if hasattr(other, "tolist"):  # NumPy's numbers and arrays.
+            return other.tolist()
+        raise InputError(f"a setting cannot be {other!r:.60}; it takes what JSON can hold")
+
+    return json.dumps(value, default=plain)
 
 
 def automatic_schedule(lr: float, warmup: float, steps: int) -> dict[str, float]:
@@ -157,10 +176,16 @@ def _read_with_parents(path: Path, children: tuple[Path, ...], recipe: int) -> d
         raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold one JSON object")
+    return _with_parents(config, path.parent, (*children, path.resolve()), recipe)
+
+
+def _with_parents(
+    config: dict[str, Any], folder: Path, children: tuple[Path, ...], recipe: int
+) -> dict[str, Any]:
     parent = _section(config, "minbert").pop("extends", None)
     if parent is None:
         return as_of(recipe, config)
-    inherited = _read_with_parents(path.parent / str(parent), (*children, path.resolve()), recipe)
+    inherited = _read_with_parents(folder / str(parent), children, recipe)
     # Published scores belong to one system, not to its variants.
     _section(inherited, "minbert").pop("reported", None)
     return _merged(inherited, config)
@@ -193,7 +218,8 @@ def _assign(config: dict[str, Any], assignment: str) -> None:
         if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
             key = int(key)
         elif not isinstance(node, dict):
-            raise InputError(f"--set {path}: {'.'.join(keys[:depth])} has no entry {key}")
+            holder = ".".join(keys[:depth])
+            raise InputError(f"{option('set')} {path}: {holder} has no entry {key}")
         if depth == len(keys) - 1:
             node[key] = value
         else:
@@ -225,12 +251,12 @@ def _optimizer_settings(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def _batch_sizes(config: dict[str, Any], ranks: int) -> dict[str, int]:
-    for key in _BATCH_KEYS:
+    for key in BATCH_KEYS:
         if key in config and (type(config[key]) is not int or config[key] < 1):
             raise InputError(f"{key} is {json.dumps(config[key])}; expected a whole number above 0")
-    total, micro, accumulation = (config.get(key) for key in _BATCH_KEYS)
+    total, micro, accumulation = (config.get(key) for key in BATCH_KEYS)
     if total is None:
-        total = micro * ranks * (accumulation or 1) if micro else DEFAULT_CONFIG[_BATCH_KEYS[0]]
+        total = micro * ranks * (accumulation or 1) if micro else DEFAULT_CONFIG[BATCH_KEYS[0]]
     accumulation = accumulation or (max(1, total // (micro * ranks)) if micro else 1)
     micro = micro or max(1, total // (accumulation * ranks))
     if total != micro * accumulation * ranks:
@@ -238,4 +264,4 @@ def _batch_sizes(config: dict[str, Any], ranks: int) -> dict[str, int]:
             f"train_batch_size {total} is not train_micro_batch_size_per_gpu {micro} x {ranks} "
             f"rank(s) x gradient_accumulation_steps {accumulation}; change one so that it is"
         )
-    return dict(zip(_BATCH_KEYS, (total, micro, accumulation), strict=True))
+    return dict(zip(BATCH_KEYS, (total, micro, accumulation), strict=True))

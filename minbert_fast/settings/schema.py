@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.data.sampling import SAMPLERS
+from minbert_fast.errors import option
 from minbert_fast.kinds.kind import Task
 from minbert_fast.settings.fields import Count, Fraction, NonNegative, Positive, Section, key_of
 from minbert_fast.settings.task import RANKING_NEEDS, TaskName, TaskSettings
@@ -66,6 +67,8 @@ class Settings(Recipe):
     """Shared among the stages in proportion to their lengths."""
     max_tokens: Count | None = None
     """Sets the number of steps, as max_steps does. With both, the shorter run holds."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Any but auto overrides DeepSpeed's bf16.enabled and fp16.enabled."""
     optimizer: Literal["fused", "torch", "apex"] = "fused"
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
@@ -137,12 +140,15 @@ class Settings(Recipe):
             if name not in BUILT_IN and not task.train:
                 known = ", ".join(BUILT_IN)
                 raise ValueError(
-                    f'"{name}" is not one of {known}, so it needs --train, or tasks.{name}.train'
+                    f'"{name}" is not one of {known}, so it needs {option("train")}, or '
+                    f"tasks.{name}.train"
                 )
             if f"{name}_loss" in self.active_tasks:
                 raise ValueError(f"{name}_loss names a curve of {name}; choose another task name")
             if self._has_only_own_files and not task.train:
-                raise ValueError(f"tasks.{name} has no train file; give one, or --data, or null")
+                raise ValueError(
+                    f"tasks.{name} has no train file; give one, or {option('data')}, or null"
+                )
             if name in BUILT_IN and (task.kind or task.classes or task.range):
                 raise ValueError(f"tasks.{name} has fixed labels; give your task another name")
         # A user's task is known only once its file is read.

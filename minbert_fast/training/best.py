@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from minbert_fast.training.engines.deepspeed.engine import Engine
+from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.job import Job
 from minbert_fast.training.storage.checkpoints import Progress
 
@@ -41,9 +41,7 @@ class BestPoint:
         if not best or self._merit(step) > self._merit(best):
             self._progress.best_step = step
             self.weights.clear()  # Or two copies would be in memory.
-            self.weights = {
-                name: master.to("cpu", copy=True) for name, master in engine.shards.weights()
-            }
+            self.weights = {name: master.to("cpu", copy=True) for name, master in engine.weights()}
 
     def _merit(self, step: int) -> tuple[float, float]:
         """Accuracy often ties on a small dev file; the lower loss then wins."""

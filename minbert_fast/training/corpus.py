@@ -1,5 +1,6 @@
 """A run's data: every table and file that it names, read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.examples import Examples
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.sources.delimited import Delimited
+from minbert_fast.data.sources.memory import InMemory, Source, unit_of
 from minbert_fast.data.text import read_lines
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 from minbert_fast.kinds.kind import Task
 from minbert_fast.settings.schema import Settings
 from minbert_fast.settings.task import TaskSettings
@@ -30,21 +32,22 @@ class Corpus:
     _delimited: set[str] = field(default_factory=set)  # The tasks with such a training file.
 
     @classmethod
-    def read(cls, settings: Settings) -> "Corpus":
+    def read(cls, settings: Settings, tables: Mapping[str, InMemory] | None = None) -> "Corpus":
+        """`tables` stand in for the files of those names."""
         corpus, active = cls(), settings.active_tasks
         folder = SAMPLE if settings.data is None else Path(settings.data).expanduser()
         if not folder.is_dir():
             raise InputError(
-                f"{folder}: no such folder; --data takes the folder of the tasks' files, and "
-                "--train takes one file"
+                f"{folder}: no such folder; {option('data')} takes the folder of the tasks' "
+                f"files, and {option('train')} takes one file"
             )
         if settings.data is None and not any(task.train for task in active.values()):
             corpus.notes.append(
-                "No --data, so this trains on the bundled sample. It is tiny, model-written and "
-                "model-labelled: its scores mean nothing."
+                f"No {option('data')}, so this trains on the bundled sample. It is tiny, "
+                "model-written and model-labelled: its scores mean nothing."
             )
         for name, chosen in active.items():
-            corpus._add(name, chosen, *_files(name, chosen, folder))
+            corpus._add(name, chosen, *_sources(name, chosen, folder, tables or {}))
         if problem := settings.problem(corpus.tasks):
             raise InputError(f"minbert: {problem}")
         for stage in settings.stages:
@@ -52,7 +55,7 @@ class Corpus:
                 corpus.text_files[name] = read_lines(Path(name).expanduser())
         return corpus
 
-    def _add(self, name: str, chosen: TaskSettings, path: Path, dev_path: Path | None) -> None:
+    def _add(self, name: str, chosen: TaskSettings, path: Source, dev_path: Source | None) -> None:
         known = BUILT_IN.get(name)
         wanted = (known.wanted if known else Wanted()).given(chosen.text_columns, chosen.label)
         columns = find_columns(path, wanted, chosen.reading)
@@ -62,6 +65,8 @@ class Corpus:
             train, kind = known.kind.read(CompleteRows(columns)), known.kind
         else:
             train, kind = kinds.learn(CompleteRows(columns), chosen.kind, chosen.stated)
+            if isinstance(path, InMemory) and (place := columns.place(columns.label)) is not None:
+                kind = kind.with_label_type(path.type_of(place))
         self.tasks[name] = known or Task(name, columns.texts, kind)
         self.notes += train.notes
         if dev_path is None:
@@ -84,7 +89,7 @@ class Corpus:
         self.notes += kind.notes(name, train.labels)
         if dev_path is not None:  # A split shares no text.
             action = f"{dev.path}: dev scores may be too high, by"
-            self.notes += dev.lines_also_in(train).notes(action, "also in train")
+            self.notes += dev.lines_also_in(train).notes(action, "also in train", unit_of(dev_path))
 
     def fingerprints(self) -> dict[str, str]:
         """Of the training data as read, so moving or re-saving a file changes nothing."""
@@ -108,10 +113,15 @@ class Corpus:
         return fingerprints.with_newlines(texts) if task in self._delimited else texts
 
 
-def _files(name: str, chosen: TaskSettings, folder: Path) -> tuple[Path, Path | None]:
-    dev = Path(chosen.dev).expanduser() if chosen.dev else None
+def _sources(
+    name: str, chosen: TaskSettings, folder: Path, tables: Mapping[str, InMemory]
+) -> tuple[Source, Source | None]:
+    def source(given: str) -> Source:
+        return tables.get(given) or Path(given).expanduser()
+
+    dev = source(chosen.dev) if chosen.dev else None
     if chosen.train:
-        return Path(chosen.train).expanduser(), dev
+        return source(chosen.train), dev
     usual_dev = folder / course_file(name, "dev")
     return folder / course_file(name, "train"), dev or (usual_dev if usual_dev.exists() else None)
 

@@ -9,7 +9,7 @@ from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.kinds.head import Encoded, Model
 from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.training.corpus import Corpus
-from minbert_fast.training.engines.deepspeed.engine import Engine
+from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.tokeniser import RunTokeniser
 

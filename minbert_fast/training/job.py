@@ -1,19 +1,24 @@
 """Prepares a run. Whatever can be wrong with its input is found here, before training starts."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from minbert_fast.errors import InputError
+from minbert_fast.data.sources.memory import InMemory
+from minbert_fast.errors import InputError, option
 from minbert_fast.kinds.head import Model
 from minbert_fast.ops import backend
+from minbert_fast.process import kept_environment
 from minbert_fast.settings.loading import Config
 from minbert_fast.training.corpus import Corpus
-from minbert_fast.training.engines.deepspeed.config import PRECISIONS, EngineConfig, configure
+from minbert_fast.training.engines.choosing import configure
+from minbert_fast.training.engines.engine import PRECISIONS, Setup
 from minbert_fast.training.evaluation import Evaluator
 from minbert_fast.training.plan import StagePlan, plan_stages
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.storage import run_folder
-from minbert_fast.training.storage.checkpoints import Checkpoint, Checkpoints
+from minbert_fast.training.storage.checkpoints import Beginning, Checkpoint, Checkpoints
 from minbert_fast.training.storage.identity import Identity
 from minbert_fast.training.tokeniser import RunTokeniser
 
@@ -21,7 +26,7 @@ from minbert_fast.training.tokeniser import RunTokeniser
 @dataclass(frozen=True)
 class Job:
     config: Config
-    engine_config: EngineConfig
+    setup: Setup
     kernels: backend.Choice
     ranks: Ranks
     output: Path
@@ -34,57 +39,62 @@ class Job:
     resumed: Checkpoint | None
 
 
-def prepare(config: Config, output: Path | None, resume: bool, ranks: Ranks) -> Job:
-    settings = config.settings
+@contextmanager
+def prepared(
+    config: Config,
+    output: Path | None,
+    resume: bool,
+    ranks: Ranks,
+    tables: Mapping[str, InMemory] | None = None,
+) -> Iterator[Job]:
+    """The run's folder is locked until the block ends. `tables` stand in for files."""
     if output is None and resume:
-        raise InputError("--resume needs the run's folder as --output")
-    if output is not None and ranks.is_first:
-        run_folder.check(output, resume)
-    corpus = Corpus.read(settings)
-
-    ranks.connect()
+        raise InputError(f"{option('resume', True)} needs the run's folder as {option('output')}")
+    if output is not None:
+        ranks.on_first(lambda: run_folder.check(output, resume))
+    corpus = Corpus.read(config.settings, tables)
     folder = ranks.on_first(lambda: output or run_folder.new_name())
-    engine_config = configure(config, ranks.device, folder)
-    kernels = backend.choose(ranks.device, PRECISIONS[engine_config.precision])
-    model, tokeniser = load_model(config, corpus)
-    plans = plan_stages(config, corpus, model, tokeniser)
-    evaluator = Evaluator(corpus, model, tokeniser, ranks)
+    began = Beginning.of(folder) if resume else Beginning()
+    with kept_environment():
+        setup = configure(config, ranks, folder, began.precision, began.needs_deepspeed)
+        kernels = backend.choose(ranks.device, PRECISIONS[setup.precision])
+        # transformers takes seconds to import, which a mistyped path should not wait for.
+        from minbert_fast.model.saving import quietly
+        from minbert_fast.training.pretrained import load_pretrained
 
-    corpus.notes += ranks.on_first(lambda: run_folder.claim(folder, resume))
-    identity = Identity.of(config, corpus, engine_config, ranks.count)
-    saved = Checkpoints(folder, identity, settings.keep_checkpoints, ranks)
-    resumed, notes = ranks.on_first(saved.latest) if resume else (None, [])
-    corpus.notes += notes
-    if resumed and ranks.largest(int(not resumed.folder.is_dir())):
-        raise InputError(f"not every node sees {resumed.folder}; resuming needs a shared folder")
-    if resumed:
-        resumed.load_weights(model)
-    return Job(
-        config,
-        engine_config,
-        kernels,
-        ranks,
-        folder,
-        corpus,
-        model,
-        tokeniser,
-        plans,
-        evaluator,
-        saved,
-        resumed,
-    )
+        with quietly():
+            model, tokeniser = load_pretrained(config.settings, corpus.tasks, corpus.notes)
+            plans = plan_stages(config, corpus, model, tokeniser)
+            evaluator = Evaluator(corpus, model, tokeniser, ranks)
 
-
-def load_model(config: Config, corpus: Corpus) -> tuple[Model, RunTokeniser]:
-    # transformers takes seconds to import, which a mistyped path should not wait for.
-    from minbert_fast.model.saving import longest_sequence
-    from minbert_fast.training.pretrained import load_pretrained
-
-    settings = config.settings
-    model, tokenizer = load_pretrained(settings, corpus.tasks, corpus.notes)
-    limit = longest_sequence(model.bert.config)
-    if (settings.max_length or 0) > limit:
-        raise InputError(
-            f"minbert.max_length is {settings.max_length}; the model's limit is {limit}"
+    with ExitStack() as lock:
+        claim = run_folder.claimed(folder, resume)
+        corpus.notes += ranks.on_first(lambda: lock.enter_context(claim))
+        identity = Identity.of(config, corpus, setup, ranks.count)
+        saved = Checkpoints(folder, identity, config.settings.keep_checkpoints, ranks)
+        resumed = _resume(saved, model, corpus.notes) if resume else None
+        yield Job(
+            config,
+            setup,
+            kernels,
+            ranks,
+            folder,
+            corpus,
+            model,
+            tokeniser,
+            plans,
+            evaluator,
+            saved,
+            resumed,
         )
-    return model, RunTokeniser(tokenizer, settings.max_length or limit, corpus.notes)
+
+
+def _resume(saved: Checkpoints, model: Model, notes: list[str]) -> Checkpoint | None:
+    checkpoint, more_notes = saved.ranks.on_first(saved.latest)
+    notes += more_notes
+    if checkpoint is None:
+        return None
+    if saved.ranks.largest(int(not checkpoint.folder.is_dir())):
+        raise InputError(f"not every node sees {checkpoint.folder}; resuming needs a shared folder")
+    checkpoint.load_weights(model)
+    return checkpoint

@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from minbert_fast.data.sampling import share_out
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 from minbert_fast.kinds import metrics
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import backend
-from minbert_fast.process import keep_freed_memory, shrink_kernel_caches
 from minbert_fast.progress import Bar, Display
 from minbert_fast.storing import writing
 from minbert_fast.training.best import BestPoint
-from minbert_fast.training.engines.deepspeed.engine import Engine
+from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.job import Job
 from minbert_fast.training.plan import Source, StagePlan
 from minbert_fast.training.results import write_results
@@ -41,27 +40,24 @@ class Trainer:
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
         self.skips_in_a_row = 0
-        if job.ranks.device.type == "cpu":
-            shrink_kernel_caches()
-            keep_freed_memory()
         every = self.settings.eval_every
         self.eval_every = max(50, math.ceil(self.total_steps / 8)) if every is None else every
 
-    def run(self) -> dict[str, Any] | None:
-        """Trains, evaluates and writes the run. The first rank returns the metrics."""
+    def run(self) -> dict[str, Any]:
+        """Trains, evaluates and writes the run. Returns its metrics."""
         job = self.job
         self._introduce()
         with self.stop_requests.listening():
             try:
                 outcomes = self._train()
-            except OSError:  # DeepSpeed's monitors write too.
+            except OSError:  # The monitors write too.
                 with writing(job.output, job.checkpoints.way_on):
                     raise
             write = partial(write_results, job, self.progress, self.resumed_from, outcomes)
             results = job.ranks.on_first(write)
         self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
         self.display.say(f"Wrote {job.output}: model/, metrics.json and report.html")
-        return results if job.ranks.is_first else None
+        return results
 
     def _train(self) -> metrics.Outcomes:
         job = self.job
@@ -69,20 +65,20 @@ class Trainer:
             for plan in job.plans:
                 if plan.steps.stop < self.resumed_from:
                     continue
-                engine = self.start_engine(plan)
-                if job.resumed and plan.steps.start < self.resumed_from:
-                    job.resumed.load_optimizer(engine)
-                self._train_stage(engine, plan, bar)
-                if plan is job.plans[-1]:
-                    outcomes = self._conclude(engine)
-                engine.finish()
+                with closing(self.start_engine(plan)) as engine:
+                    if job.resumed and plan.steps.start < self.resumed_from:
+                        job.resumed.load_optimizer(engine)
+                    self._train_stage(engine, plan, bar)
+                    if plan is job.plans[-1]:
+                        outcomes = self._conclude(engine)
+                    engine.gathered()
                 # An engine is full of reference cycles, and the next must not join it in memory.
                 del engine
                 gc.collect()
         return outcomes
 
     def start_engine(self, plan: StagePlan) -> Engine:
-        return Engine(self.job.model, plan, self.settings, self.job.engine_config, self.job.ranks)
+        return self.job.setup.start(self.job.model, plan, self.settings, self.job.ranks)
 
     def _introduce(self) -> None:
         job, optimizer = self.job, str(self.settings.optimizer)
@@ -92,11 +88,10 @@ class Trainer:
             optimizer = "FusedAdamW ({}: {})".format(
                 *backend.choose_optimizer(job.ranks.device, torch.float32)
             )
+        precision = f"{job.setup.precision} autocast" if job.setup.autocast else job.setup.precision
         self.display.say(
             f"{self.settings.model}, {self.total_steps} steps of {job.config.batch_size} on "
-            f"{job.ranks.count} {job.ranks.device.type} rank(s), ZeRO stage "
-            f"{job.engine_config.zero_stage}, {job.engine_config.precision}"
-            f"{' autocast' * job.engine_config.autocast}; "
+            f"{job.ranks.count} {job.ranks.device.type} rank(s), {job.setup}, {precision}; "
             f"back end: {job.kernels.name} ({job.kernels.detail}); optimizer: {optimizer}"
         )
         if self.resumed_from:
@@ -145,7 +140,8 @@ class Trainer:
         progress.steps.append(
             {"step": step + 1, "task": objective.name, "tokens": tokens, **finite}
         )
-        engine.log(step + 1, {f"loss/{objective.name}": loss, "grad_norm": result.grad_norm})
+        curves = {f"loss/{objective.name}": loss, "lr": result.lr, "grad_norm": result.grad_norm}
+        engine.log(step + 1, curves)
         progress.seconds += time.perf_counter() - started
         self._count_skips(result.applied)
         return loss
@@ -156,10 +152,10 @@ class Trainer:
             return
         self.progress.skipped_steps += 1
         self.display.say(f"Skipped step {self.progress.step}: its gradient is not finite")
-        if self.skips_in_a_row == _SKIPS_IN_A_ROW[self.job.engine_config.precision]:
+        if self.skips_in_a_row == _SKIPS_IN_A_ROW[self.job.setup.precision]:
             raise InputError(
                 f"stopped after {self.skips_in_a_row} steps in a row with a gradient that is not "
-                "finite; try a lower minbert.lr"
+                f"finite; try a lower {option('lr')}"
             )
 
     def _follow_dev_curve(self, engine: Engine) -> None:
@@ -184,7 +180,7 @@ class Trainer:
         if not metrics.are_finite(outcomes):
             raise InputError(
                 "training diverged: the model's outputs or losses on dev are not finite, so no "
-                "model was written; try a lower minbert.lr"
+                f"model was written; try a lower {option('lr')}"
             )
         if not self._has_point and progress.model_step == progress.step:
             # The curve's last point covers the same examples as the others.
@@ -238,8 +234,8 @@ class Trainer:
             self._save(engine)
             with suppress(OSError):  # After a hang-up there is no terminal.
                 self.display.say(
-                    f"Stopped, and saved step {self.saved_step}. To go on, repeat the command "
-                    f"with --resume --output {self.job.output}"
+                    f"Stopped, and saved step {self.saved_step}. To go on, start it again with "
+                    f"{option('resume', True)} and {option('output', str(self.job.output))}"
                 )
             raise Stopped(signal_number)
 

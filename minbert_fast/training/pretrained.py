@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from minbert_fast.encoder.packed import unsupported_reason
 from minbert_fast.errors import InputError
@@ -20,16 +19,16 @@ from minbert_fast.model.saving import (
     load_tokenizer,
     load_word_predictor,
     loading,
+    longest_sequence,
 )
 from minbert_fast.settings.schema import Settings
+from minbert_fast.training.tokeniser import RunTokeniser
 
 
 def load_pretrained(
     settings: Settings, tasks: Mapping[str, Task], notes: list[str]
-) -> tuple[MultitaskModel[HeadSpec], Any]:
+) -> tuple[MultitaskModel[HeadSpec], RunTokeniser]:
     """The model and its tokenizer. What transformers would log about them goes into `notes`."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     name = str(Path(settings.model).expanduser()) if settings.model[:1] == "~" else settings.model
     torch.manual_seed(settings.seed)
     with loading(name):
@@ -37,6 +36,10 @@ def load_pretrained(
         bert, info = load_encoder(name, config=config, output_loading_info=True)
         tokenizer = load_tokenizer(name, config)
     notes += case_notes(name, tokenizer)
+    if (settings.max_length or 0) > (limit := longest_sequence(config)):
+        raise InputError(
+            f"minbert.max_length is {settings.max_length}; the model's limit is {limit}"
+        )
 
     specs = {
         task: chosen.head_spec(tasks[task], config.hidden_size)
@@ -61,7 +64,7 @@ def load_pretrained(
         )
         enable({"use_reentrant": False})
     bert.graph_replay = settings.graph_replay
-    return model, tokenizer
+    return model, RunTokeniser(tokenizer, settings.max_length or limit, notes)
 
 
 def _checked_config(name: str, settings: Settings) -> Any:

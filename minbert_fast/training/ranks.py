@@ -1,8 +1,8 @@
-"""This process's place among the ranks, and its share of the machine."""
+"""This process's place among the ranks."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minbert_fast.errors import InputError
+from minbert_fast.training.stopping import Stopped
 
 Result = TypeVar("Result")
 
@@ -32,28 +33,27 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def connect(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-        # The launcher gives every rank all the cores, and they would fight over them.
-        if "OMP_NUM_THREADS" not in os.environ:
-            neighbours = int(os.environ.get("LOCAL_SIZE", 1))
-            torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
-        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it, even with no launcher.
-        if dist.is_initialized():
-            return
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
-        if self.count > 1:
-            dist.init_process_group(backend)
-        else:
-            # One rank needs no launcher and no port, so two runs on a machine do not collide.
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
 
     @contextmanager
-    def disconnecting(self) -> Iterator[None]:
+    def connected(self) -> Iterator[None]:
         """A process group that outlives the job can abort the interpreter as it exits."""
-        yield
-        self.wait_for_all()
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            if self.count == 1 or dist.is_initialized():
+                yield
+                return
+            dist.init_process_group(self.backend)
+            try:
+                yield
+            except Stopped:
+                self._disconnect()
+                raise
+            self._disconnect()  # Not after a fault, when the other ranks may never come.
+
+    def _disconnect(self) -> None:
+        dist.barrier()
         dist.destroy_process_group()
 
     def sum(self, values: Tensor) -> Tensor:
@@ -87,7 +87,3 @@ class Ranks:
         if isinstance(box[0], InputError):
             raise box[0]
         return box[0]
-
-    def wait_for_all(self) -> None:
-        if self.count > 1:
-            dist.barrier()

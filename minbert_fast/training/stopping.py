@@ -1,15 +1,10 @@
 """Notices that a run is asked to stop, so that it can save first."""
 
-import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-
-import psutil
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(Exception):
@@ -21,27 +16,20 @@ class Stopped(Exception):
 
 
 class StopRequests:
-    """Create it early: it must see the launcher alive.
-
-    On one node the `deepspeed` command dies of a signal without passing it on, and so a rank takes
-    the death of that command, or of the process between them, as SIGTERM.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, signals: Sequence[signal.Signals] = ()) -> None:
+        self._signals = signals
         self._received: list[int] = []
-        self._parents: list[tuple[psutil.Process, int]] = []
-        with suppress(psutil.Error):
-            rank, launcher = psutil.Process(), psutil.Process(os.getppid())
-            if "deepspeed.launcher.launch" in launcher.cmdline():
-                self._parents.append((rank, launcher.pid))
-                command = psutil.Process(launcher.ppid())
-                if {"deepspeed", "ds"} & {Path(word).name for word in command.cmdline()[:3]}:
-                    self._parents.append((launcher, command.pid))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        # nohup's wish to ignore a signal stands.
-        heard = [each for each in _SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
+        """Only the main thread gets signals."""
+        on_main = threading.current_thread() is threading.main_thread()
+        # nohup's wish to ignore a signal stands, and a handler set in C could not be put back.
+        heard = [
+            x
+            for x in self._signals
+            if on_main and signal.getsignal(x) not in (signal.SIG_IGN, None)
+        ]
         before = {each: signal.signal(each, self._receive) for each in heard}
         try:
             yield
@@ -51,13 +39,7 @@ class StopRequests:
 
     def pending(self) -> int:
         """A signal's number, or 0."""
-        if self._received:
-            return self._received[0]
-        try:
-            is_orphan = any(child.ppid() != parent for child, parent in self._parents)
-        except psutil.NoSuchProcess:
-            is_orphan = True
-        return signal.SIGTERM * is_orphan
+        return self._received[0] if self._received else 0
 
     def _receive(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in self._received:

@@ -7,6 +7,7 @@ from minbert_fast.data.cache import cached_tokenise
 from minbert_fast.data.examples import Examples
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
+from minbert_fast.data.sources.memory import unit_of
 from minbert_fast.data.tokenising import Tokeniser, unknown_token_notes
 from minbert_fast.data.tokens import Sequences, cut_examples
 from minbert_fast.kinds.head import Encoded, HeadSpec
@@ -38,7 +39,8 @@ class RunTokeniser(Tokeniser):
 
     def _note_losses(self, examples: Examples, inputs: list[Sequences]) -> None:
         cut = Tally.of(examples.lines[cut_examples(inputs)])
-        for note in cut.notes(f"{examples.path}: cut", f"to {self.max_length} tokens"):
+        limit, unit = f"to {self.max_length} tokens", unit_of(examples.path)
+        for note in cut.notes(f"{examples.path}: cut", limit, unit):
             self._say(note)
         for note in unknown_token_notes(self.tokenizer, inputs):
             self._say(f"{examples.path}: {note}")

@@ -11,7 +11,7 @@ from minbert_fast import Predictor
 from minbert_fast.errors import InputError
 from minbert_fast.model import saving
 from minbert_fast.settings.loading import load_config
-from minbert_fast.training.job import prepare
+from minbert_fast.training.job import prepared
 from minbert_fast.training.loop import Trainer
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.storage import checkpoints
@@ -29,7 +29,8 @@ def stored(tmp_path, monkeypatch):
 
 def resume(version):
     config = load_config(Path(f"{version}/config.json"))
-    return Trainer(prepare(config, Path(str(version)), True, Ranks.from_environment())).run()
+    with prepared(config, Path(str(version)), True, Ranks.from_environment()) as job:
+        return Trainer(job).run()
 
 
 @pytest.mark.parametrize("version", range(1, saving.FORMAT_VERSION + 1))

@@ -22,7 +22,9 @@ def write(tmp_path):
 
 
 def test_without_a_config_the_job_is_that_of_ds_json():
-    assert load_config(None) == load_config(ROOT / "configs" / "ds.json")
+    default, ds = load_config(None), load_config(ROOT / "configs" / "ds.json")
+    assert default.settings == ds.settings
+    assert default.deepspeed | {"zero_optimization": {"stage": 1}} == ds.deepspeed
 
 
 def test_a_plain_deepspeed_config_gets_the_defaults(write):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from minbert_fast.inference.loading import load_model
 from minbert_fast.report import run_files
 from minbert_fast.settings.loading import load_config
-from minbert_fast.training.job import prepare
+from minbert_fast.training.job import prepared
 from minbert_fast.training.loop import Trainer
 from minbert_fast.training.ranks import Ranks
 from tests.models import ROOT
@@ -66,14 +66,19 @@ class Run:
         ]
 
     def prepare(self, resume=False):
+        with self.prepared(resume) as job:
+            return job
+
+    def prepared(self, resume=False):
         ranks = Ranks.from_environment()
         config = load_config(self.config, self.assignments, {"model": str(self.model)}, ranks.count)
-        return prepare(config, self.output, resume, ranks)
+        return prepared(config, self.output, resume, ranks)
 
     def train(self, resume=False):
         # Or each engine's collection would walk every imported module, which outlasts a tiny run.
         gc.freeze()
-        Trainer(self.prepare(resume)).run()
+        with self.prepared(resume) as job:
+            Trainer(job).run()
         return self
 
     @property

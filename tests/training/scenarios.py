@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+from minbert_fast.cli.takeover import share_cores
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.training.ranking import ranking_loss
 from minbert_fast.training.ranks import Ranks
@@ -90,8 +91,9 @@ def resume_both_ways(run, ranks):
 
 
 def main(model, folder):
+    share_cores()
     ranks = Ranks.from_environment()
-    with patch("minbert_fast.report.page.write_page"), ranks.disconnecting():
+    with patch("minbert_fast.report.page.write_page"), ranks.connected():
         for name in SCENARIOS:
             scenario(name, model, folder).train()
         for stage in range(4):

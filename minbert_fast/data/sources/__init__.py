@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from minbert_fast.data.sources import delimited, json_lines, json_value
+from minbert_fast.data.sources.memory import InMemory, Source
 from minbert_fast.data.sources.table import Table
 from minbert_fast.data.text import TextFile, reading
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 
-_ENCODING_ADVICE = "name its encoding with --encoding, such as cp1252 or utf-16"
 _UNPACK = "unpack it, or compress it with gzip"
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an .xls or an encrypted workbook; save it as .xlsx, with no password",
@@ -20,12 +20,18 @@ _UNREADABLE = {
 }
 
 
+def _encoding_advice() -> str:
+    return f"name its encoding with {option('encoding')}, such as cp1252 or utf-16"
+
+
 def text_file(path: Path, encoding: str) -> TextFile:
-    return TextFile(path, encoding, _ENCODING_ADVICE)
+    return TextFile(path, encoding, _encoding_advice())
 
 
-def possible_tables(path: Path, encoding: str, has_header: bool) -> Iterator[Table]:
+def possible_tables(path: Source, encoding: str, has_header: bool) -> Iterator[Table]:
     """The ways to read a file, whatever its suffix, from the likeliest."""
+    if isinstance(path, InMemory):
+        return iter([path])
     if path.is_fifo() or path.is_char_device():
         raise InputError(f"{path} is a pipe, and is read more than once; save it to a file first")
     with reading(path), path.open("rb") as file:
@@ -48,7 +54,7 @@ def possible_tables(path: Path, encoding: str, has_header: bool) -> Iterator[Tab
 def _text_tables(file: TextFile, has_header: bool) -> Iterator[Table]:
     start = file.read(json_lines.OPENING_CHARACTERS)
     if "\0" in start.lstrip()[:4]:
-        raise InputError(f"{file.path}: not {file.encoding} text; {_ENCODING_ADVICE}")
+        raise InputError(f"{file.path}: not {file.encoding} text; {_encoding_advice()}")
     if json_lines.recognises(start, has_header):
         return iter([json_lines.JsonLines(file)])
     if json_value.recognises(start):

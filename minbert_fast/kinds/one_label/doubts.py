@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from minbert_fast.data.spellings import class_key, number, quoted, score
+from minbert_fast.errors import option
 from minbert_fast.kinds.one_label.labels import Labels
 
 _FOR_NO_LABEL = {"na", "n.a.", "none", "nil", "?", "unknown", "missing", "unlabelled", "unlabeled"}
@@ -25,7 +26,7 @@ def doubts(labels: Labels, counts: Mapping[str, int]) -> list[str]:
         counts = by_class
     notes = [
         f"{labels.column} is {quoted(label)} in {counts[label]:,} row(s); if that means no label, "
-        f"add --ignore-label={label}"
+        f"add {option('ignore_label', label)}"
         for label in _stand_ins(labels, counts)
     ]
     if labels.are_classes:
@@ -37,7 +38,7 @@ def doubts(labels: Labels, counts: Mapping[str, int]) -> list[str]:
     elif len(counts) < _MOST_COMPARED:
         notes += [
             f"{quoted(first)} and {quoted(second)} are one score; if they are codes, add "
-            "--kind classes"
+            f"{option('kind', 'classes')}"
             for first, second in _twins(counts)
             if score(first) == score(second) and class_key(first) != class_key(second)
         ][:1]

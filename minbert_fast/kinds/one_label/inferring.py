@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NoReturn
 
+from minbert_fast.data.sources.memory import place_of
 from minbert_fast.data.spellings import (
     class_key,
     holds_several,
@@ -13,31 +14,36 @@ from minbert_fast.data.spellings import (
     score,
     tidy,
 )
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 from minbert_fast.kinds.one_label.classes import MAX_CLASSES, NO_AND_YES, Classes, Ordered
 from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.kinds.one_label.score import COMMA_IS_UNCLEAR, THOUSANDS_COMMA, Score
 
 _FEW = 20  # More whole numbers than this could as well be a score.
 _ORDERED_WORDS = (*NO_AND_YES, ("negative", "positive"), ("negative", "neutral", "positive"))
-_KIND = "--kind, or kind in a task's settings"
 _ONE_LABEL = "a task takes one label a row"
 _THOUSANDS_POINT = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _TWO_WHOLE_NUMBERS = re.compile(r"(0|[1-9]\d*),(0|[1-9]\d*)")
 _AMOUNT = re.compile(r"[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?([$€£¥]|[^\W\d]{1,5})")
 
 
+def _kind_option() -> str:
+    return f"{option('kind')}, or kind in a task's settings"
+
+
 class _Column:
-    def __init__(self, file: str, name: str, first_lines: Mapping[str, int]) -> None:
+    def __init__(self, file: object, name: str, first_lines: Mapping[str, int]) -> None:
         self.file, self.name, self.first_lines = file, name, first_lines
         self.spellings = list(first_lines)
 
     def refuse(self, label: str, cause: str) -> NoReturn:
-        place = f"{self.file}, line {self.first_lines[label]}"
+        place = place_of(self.file, self.first_lines[label])
         raise InputError(f"{place}: {self.name} is {quoted(label)}, {cause}")
 
 
-def infer_labels(file: str, name: str, first_lines: Mapping[str, int], kind: str | None) -> Labels:
+def infer_labels(
+    file: object, name: str, first_lines: Mapping[str, int], kind: str | None
+) -> Labels:
     """`first_lines` has each spelling of a label, and the line where it first occurs."""
     column = _Column(file, name, first_lines)
     for label in filter(holds_several, column.spellings):
@@ -62,7 +68,7 @@ def _looks_like_a_score(column: _Column) -> bool:
     if len(values) > _FEW and not any(map(is_percentage, column.spellings)):
         raise InputError(
             f"{column.file}: {column.name} has {len(values):,} different whole numbers, which "
-            f"could be classes or a score; say which with {_KIND}"
+            f"could be classes or a score; say which with {_kind_option()}"
         )
     return len(values) > _FEW
 
@@ -73,8 +79,8 @@ def _score(column: _Column) -> Labels:
         if (value := score(label)) is None:
             column.refuse(
                 label,
-                "and not a number; mend the line, or leave such rows out with --ignore-label, or "
-                f"if it is a class, give classes as {_KIND}",
+                "and not a number; mend the line, or leave such rows out with "
+                f"{option('ignore_label')}, or if it is a class, give classes as {_kind_option()}",
             )
         values[label] = value
     if any(map(is_percentage, values)):
@@ -115,13 +121,13 @@ def _refuse_joined_labels(column: _Column) -> None:
         column.refuse(
             label,
             f"which could be a decimal ({label.replace(',', '.')}) or a list of two labels; for "
-            f"decimals give score as {_KIND}; as for lists, {_ONE_LABEL}",
+            f"decimals give score as {_kind_option()}; as for lists, {_ONE_LABEL}",
         )
     if label := _listed_names(column.spellings):
         column.refuse(
             label,
             f"which could be one class or a list of several labels; for one class give classes as "
-            f"{_KIND}; as for lists, {_ONE_LABEL}",
+            f"{_kind_option()}; as for lists, {_ONE_LABEL}",
         )
 
 
@@ -164,7 +170,7 @@ def _refuse_amounts(column: _Column) -> None:
         column.refuse(
             column.spellings[0],
             "which could be a score or a class; for a score remove the unit, and for a class give "
-            f"classes as {_KIND}",
+            f"classes as {_kind_option()}",
         )
 
 

@@ -66,7 +66,7 @@ def read_examples(
     notes = rows.notes
     if labels is None:
         try:
-            labels = infer_labels(str(path), column, first_lines, kind)
+            labels = infer_labels(path, column, first_lines, kind)
         except InputError as error:  # The rows that were left out may be the cause.
             raise InputError("; ".join([str(error), *notes])) from None
         counts = Counter(filter(first_lines.__contains__, spellings))

@@ -17,11 +17,10 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from minbert_fast.errors import InputError, first_line
+from minbert_fast.errors import InputError, first_line, option
 from minbert_fast.settings.default_recipe import RECIPES
 from minbert_fast.storing import share_weights, writing
-from minbert_fast.training.engines.deepspeed.engine import Engine
-from minbert_fast.training.engines.deepspeed.shards import MOMENTS
+from minbert_fast.training.engines.engine import MOMENTS, Engine
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.storage.identity import Identity
 
@@ -75,7 +74,7 @@ class Checkpoint:
         if self.state["version"] == 1:
             return engine.load_deepspeed_files(self.folder)
         for kind in MOMENTS:
-            engine.shards.set_moments(kind, self._tensors(kind))
+            engine.set_moments(kind, self._tensors(kind))
         engine.set_counters(self.state["counters"])
 
     def best_weights(self) -> dict[str, Tensor]:
@@ -115,7 +114,7 @@ class Checkpoints:
         self._write(self._start)
         self._write_tensors("weights", engine.gathered().state_dict())
         for kind in MOMENTS:
-            self._write_tensors(kind, engine.shards.moments(kind))
+            self._write_tensors(kind, engine.moments(kind))
         if progress.best_step:
             self._write_tensors("best", best)
         state = {
@@ -131,13 +130,14 @@ class Checkpoints:
     @property
     def way_on(self) -> str:
         """The end of a message, after a fault."""
-        return "".join(f"; --resume goes on from step {step}" for step in self._steps()[-1:])
+        steps = self._steps()
+        return f"; {option('resume', True)} goes on from step {steps[-1]}" if steps else ""
 
     def _compare(self, checkpoint: Checkpoint) -> list[str]:
         if difference := self.identity.difference(checkpoint.state["identity"]):
             raise InputError(
-                f"cannot resume {checkpoint.folder}: {difference}; repeat the first command with "
-                "--resume added"
+                f"cannot resume {checkpoint.folder}: {difference}; start it as before, with "
+                f"{option('resume', True)} added"
             )
         if difference := self.identity.difference(checkpoint.state.get("layout", {})):
             return [f"As {difference}, the batches stay the same, but dropout and rounding differ"]
@@ -195,14 +195,25 @@ class Checkpoints:
         return sorted(int(match[1]) for match in matches if match)
 
 
-def saved_default_recipe(run: Path) -> int | None:
-    """The version of the default recipe when that run started, if it has a checkpoint."""
-    for path in run.glob(f"checkpoints/step-*/{_STATE}"):
-        # `latest` reports damage.
-        with suppress(OSError, ValueError, AttributeError):
-            if (version := json.loads(path.read_bytes()).get("default_recipe", 1)) in [*RECIPES]:
-                return version
-    return None
+@dataclass(frozen=True)
+class Beginning:
+    """How a run that is resumed began, as far as that must be known before its config."""
+
+    default_recipe: int | None = None
+    precision: str | None = None
+    needs_deepspeed: bool = False  # Format 1 is DeepSpeed's own files.
+
+    @classmethod
+    def of(cls, run: Path) -> "Beginning":
+        for path in run.glob(f"checkpoints/step-*/{_STATE}"):
+            # `latest` reports damage.
+            with suppress(OSError, ValueError, AttributeError, KeyError):
+                state = json.loads(path.read_bytes())
+                if (recipe := state.get("default_recipe", 1)) in [*RECIPES]:
+                    return cls(
+                        recipe, state["identity"].get("the precision"), state["version"] == 1
+                    )
+        return cls()
 
 
 def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
@@ -218,7 +229,9 @@ def _verified(folder: Path) -> Checkpoint:
         raise InputError(f"{folder} has format {state['version']}; upgrade minbert_fast")
     if state["version"] > 1:
         checksums = json.loads((folder / _CHECKSUMS).read_bytes())
-        kinds = ["weights", *MOMENTS] + ["best"] * bool(state["progress"].get("best_step"))
+        kinds = ["weights", *MOMENTS]
+        if state["progress"].get("best_step"):
+            kinds.append("best")
         for name in (_STATE, *(f"{kind}.safetensors" for kind in kinds)):
             if _checksum(folder / name) != checksums[name]:
                 raise ValueError(f"{name} has changed since it was saved")

@@ -6,12 +6,12 @@ from typing import Any
 
 from minbert_fast.settings.loading import Config
 from minbert_fast.training.corpus import Corpus
-from minbert_fast.training.engines.deepspeed.config import EngineConfig
+from minbert_fast.training.engines.engine import Setup
 
 # No weight depends on these. Data is compared by content.
 _FREE_SETTINGS = {
     *("data", "checkpoint_every", "keep_checkpoints", "eval_every", "curve_examples", "reported"),
-    *("activation_checkpointing", "graph_replay", "stages", "tasks"),
+    *("activation_checkpointing", "graph_replay", "stages", "tasks", "precision"),
 }
 _FREE_IN_A_TASK = {
     *("train", "dev", "text", "label", "no_header", "encoding", "ignore_label", "max_dev_examples"),
@@ -28,7 +28,7 @@ class Identity:
     default_recipe: int
 
     @classmethod
-    def of(cls, config: Config, corpus: Corpus, engine: EngineConfig, ranks: int) -> "Identity":
+    def of(cls, config: Config, corpus: Corpus, engine: Setup, ranks: int) -> "Identity":
         settings = config.settings
         own = settings.model_dump(mode="json", exclude=_FREE_SETTINGS)
         own["tasks"] = {

@@ -2,13 +2,18 @@
 
 import contextlib
 import logging
+import os
 import sys
 import warnings
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from minbert_fast.training.ranks import Ranks
 
 
 @cache
@@ -30,6 +35,25 @@ def import_deepspeed() -> Any:
     # Only inference uses this op, and the first start would spend 90 seconds compiling it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
+
+
+@contextlib.contextmanager
+def connected(ranks: Ranks) -> Iterator[None]:
+    """DeepSpeed needs a process group and LOCAL_RANK, even for one process with no launcher."""
+    deepspeed = import_deepspeed()
+    with contextlib.ExitStack() as undoing:
+        if "LOCAL_RANK" not in os.environ:
+            os.environ["LOCAL_RANK"] = "0"
+            undoing.callback(os.environ.pop, "LOCAL_RANK", None)
+        if is_alone := not dist.is_initialized():
+            undoing.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it.
+            # A store in memory takes no port, so two runs on a machine do not collide.
+            dist.init_process_group(ranks.backend, store=dist.HashStore(), rank=0, world_size=1)
+        deepspeed.init_distributed(verbose=False)
+        if is_alone:
+            # Unlike torch's, it also clears the groups that DeepSpeed has cached.
+            undoing.callback(deepspeed.comm.destroy_process_group)
+        yield
 
 
 def gradient_shards(engine: Any) -> list[Tensor]:

@@ -7,15 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.optim.adamw import FusedAdamW
 from minbert_fast.training.engines.deepspeed import internals
+from minbert_fast.training.engines.optimizing import state_of
 from minbert_fast.training.ranks import Ranks
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _ELEMENTS_PER_SWAP = 1 << 20
 
 
@@ -54,29 +52,6 @@ class Shards:
         with self._in_place_of_masters(kind):
             self.set_weights(values)
 
-    def steps(self) -> list[int]:
-        """Of each parameter group. Apex counts them in the group, and torch in the state."""
-        counts = [group.get("step", 0) for group in self._optimizer.param_groups]
-        for group, shard in internals.grouped_master_shards(self._engine):
-            counts[group] = max(counts[group], int(self._state(shard)["step"]))
-        return counts
-
-    def set_steps(self, counts: list[int]) -> None:
-        for group, shard in internals.grouped_master_shards(self._engine):
-            self._optimizer.param_groups[group]["step"] = counts[group]
-            self._state(shard)["step"].fill_(counts[group])
-
-    def _state(self, shard: Tensor) -> dict[str, Tensor]:
-        """A head that has been idle so far gets the state that its first step would create."""
-        state = self._optimizer.state[shard]
-        if "step" not in state:
-            is_ours = isinstance(self._optimizer, FusedAdamW)
-            state["step"] = torch.zeros((), device="cpu" if is_ours else shard.device)
-        for kind in MOMENTS:
-            if kind not in state:
-                state[kind] = torch.zeros_like(shard)
-        return state
-
     @contextmanager
     def _in_place_of_masters(self, kind: str) -> Iterator[None]:
         """DeepSpeed finds a tensor's moments only in groups that took the first step. It always
@@ -89,7 +64,7 @@ class Shards:
 
     def _swap(self, kind: str) -> None:
         for shard in internals.master_shards(self._engine):
-            flat = shard.data.view(-1), self._state(shard)[kind].view(-1)
+            flat = shard.data.view(-1), state_of(self._optimizer, shard)[kind].view(-1)
             for a, b in zip(*(each.split(_ELEMENTS_PER_SWAP) for each in flat), strict=True):
                 kept = a.clone()
                 a.copy_(b)

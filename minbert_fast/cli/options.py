@@ -1,0 +1,45 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from minbert_fast.errors import InputError
+
+if TYPE_CHECKING:
+    from minbert_fast.data.columns import Reading
+
+File = Annotated[Path, Argument(metavar="FILE")]
+Texts = Annotated[
+    list[str] | None,
+    Option("--text", metavar="COLUMN", help="Twice for a pair. Default: one with a usual name."),
+]
+Label = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="Default: one with a usual name.")
+]
+NoHeader = Annotated[bool, Option("--no-header", help="The columns are named 1, 2, 3.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Such as cp1252 or utf-16. Default: UTF-8.")
+]
+Ignored = Annotated[
+    list[str] | None,
+    Option(metavar="VALUE", help="Rows with this label count as unlabelled. Repeatable."),
+]
+KindFlag = Annotated[
+    str | None,
+    Option(metavar="NAME", help="classes, ordered or score. Default: as the labels look."),
+]
+
+
+def one_label(columns: list[str] | None) -> str | None:
+    if columns and len(set(columns)) > 1:
+        raise InputError(f"--label is given as {' and '.join(columns)}; a task takes one label")
+    return columns[0] if columns else None
+
+
+def reading_of(no_header: bool, encoding: str | None, ignored: list[str] | None) -> "Reading":
+    from minbert_fast.data.columns import Reading
+    from minbert_fast.data.text import check_encoding
+
+    return Reading(no_header, check_encoding(encoding or "UTF-8"), tuple(ignored or ()))

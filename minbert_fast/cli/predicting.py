@@ -1,0 +1,112 @@
+"""The commands that use a trained model."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from minbert_fast.cli.exits import one_line_errors, unwinding_on_signals
+from minbert_fast.cli.options import (
+    Encoding,
+    File,
+    Ignored,
+    Label,
+    NoHeader,
+    Texts,
+    one_label,
+    reading_of,
+)
+from minbert_fast.storing import as_json
+
+
+class _Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+
+
+_Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder.")]
+_Task = Annotated[str | None, Option(metavar="NAME", help="Default: the model's only task.")]
+_PrecisionFlag = Annotated[_Precision, Option(help="bf16 is faster where the hardware has it.")]
+
+
+@one_line_errors()
+def evaluate(
+    model: _Model,
+    file: File,
+    task: _Task = None,
+    texts: Texts = None,
+    label: Label = None,
+    no_header: NoHeader = False,
+    encoding: Encoding = None,
+    ignore_label: Ignored = None,
+    precision: _PrecisionFlag = _Precision.fp32,
+) -> None:
+    """Score a trained model on a labelled file. Prints JSON."""
+    from minbert_fast.inference import commands
+
+    reading, column = reading_of(no_header, encoding, ignore_label), one_label(label)
+    scores = commands.evaluate(model, file, task, texts, column, precision.value, reading)
+    print(as_json(scores))
+
+
+@one_line_errors()
+def predict(
+    model: _Model,
+    file: File,
+    task: _Task = None,
+    texts: Texts = None,
+    submission: Annotated[
+        bool, Option("--submission", help="Print the format that Stanford's CS224N grades.")
+    ] = False,
+    no_header: NoHeader = False,
+    encoding: Encoding = None,
+    ignore_label: Ignored = None,
+    precision: _PrecisionFlag = _Precision.fp32,
+) -> None:
+    """Predict each row of a file. Prints CSV, in the file's order."""
+    from minbert_fast.inference import commands
+
+    reading = reading_of(no_header, encoding, ignore_label)
+    commands.predict(model, file, task, texts, precision.value, submission, reading)
+
+
+@one_line_errors()
+@unwinding_on_signals()
+def embed(
+    model: _Model,
+    file: File,
+    output: Annotated[Path, Option(metavar="FILE", help="The .npy file to write.")],
+    text: Annotated[
+        str | None,
+        Option(
+            "--text",
+            "--column",
+            metavar="COLUMN",
+            help="Default: one with a usual name; for a .txt file, each line.",
+        ),
+    ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Pool as this task does.")] = None,
+    no_header: NoHeader = False,
+    encoding: Encoding = None,
+    ignore_label: Ignored = None,
+    precision: _PrecisionFlag = _Precision.fp32,
+) -> None:
+    """Write a vector for each text of a file."""
+    from minbert_fast.inference import commands
+
+    reading = reading_of(no_header, encoding, ignore_label)
+    print(as_json(commands.embed(model, file, output, text, task, precision.value, reading)))
+
+
+@one_line_errors()
+@unwinding_on_signals()
+def export(
+    model: _Model,
+    output: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    task: _Task = None,
+) -> None:
+    """Save one task as a stock model, which runs without this package. Prints how to use it."""
+    from minbert_fast.inference import commands
+
+    print(commands.export(model, task, output))
