@@ -34,7 +34,9 @@ class Target:
     def param(self):
         place = self.isa or ("interpreted" if self.interpreted else self.device)
         name = f"{self.backend}-{place}-{str(self.dtype).removeprefix('torch.')}"
-        return pytest.param(self, id=name, marks=[pytest.mark.gpu] * (self.device == "cuda"))
+        if self.interpreted:
+            return pytest.param(self, id=name, marks=pytest.mark.slow)
+        return pytest.param(self, id=name, marks=pytest.mark.gpu if self.device == "cuda" else ())
 
     def randn(self, *shape):
         return torch.randn(shape).to(self.device, self.dtype)

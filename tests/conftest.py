@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 def pytest_make_collect_report(collector):
     """A GPU machine may lack the trainer's packages, and can still test everything else."""
     report = yield
-    optional = "deepspeed|duckdb|openpyxl|pandas|hjson|pydantic|tensorboard|datasets|peft"
+    optional = "deepspeed|duckdb|filelock|openpyxl|pandas|hjson|pydantic|tensorboard|datasets|peft"
     optional += "|sentence_transformers"
     pattern = rf"ModuleNotFoundError: .*\b({optional})\b"
     if report.failed and not needs.is_ci() and (absent := re.search(pattern, str(report.longrepr))):

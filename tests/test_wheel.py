@@ -6,7 +6,11 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
+
 from tests.models import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_wheel_without_cuda_trains_and_benchmarks(tiny_bert, tmp_path):

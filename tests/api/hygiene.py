@@ -40,6 +40,7 @@ def state(folder):
         "torch's generator": torch.get_rng_state().tolist(),
         "other generators": [random.getstate(), np.random.get_state()[1].tolist()],
         "gradients": torch.is_grad_enabled(),
+        "torch's functions": [torch.nn.functional.linear, torch.empty, torch.nn.Module.__init__],
         "malloc": big_blocks_are_mapped(),
         "process group": torch.distributed.is_initialized(),
         "excepthook": repr(sys.excepthook),

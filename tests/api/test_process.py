@@ -11,6 +11,9 @@ import pytest
 from tests import needs
 from tests.models import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 PATIENCE = 300  # Seconds. It only keeps a fault from hanging the tests.
 
 

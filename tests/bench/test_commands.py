@@ -15,6 +15,9 @@ from minbert_fast.cli import app
 from minbert_fast.ops.cpu import gelu
 from tests.models import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a CPU's run")
 
 
@@ -134,4 +137,4 @@ def test_gpu_checks_commands_need_none_of_the_trainers_packages(tmp_path):
     collected = printed("pytest", "-q", "-m", "gpu", "--collect-only")
     assert "test_replays_match_the_eager_encoder" in collected and ": needs " in collected
     table = printed("minbert_fast.bench", "tiny", "AdamW", tmp_path)
-    assert "the training command: not installed: deepspeed, duckdb, hjson, pydantic" in table
+    assert "the training command: not installed: hjson, pydantic" in table

@@ -14,6 +14,9 @@ from minbert_fast.bench.lengths import SST, Workload
 from tests import needs
 from tests.models import BERT_BASE, REAL_DATA, needs_real_data
 
+pytestmark = pytest.mark.slow
+
+
 SETUP = Setup("tiny", torch.device("cpu"), torch.float32)
 LENGTHS = [5, 1, 9]
 

@@ -11,6 +11,9 @@ import pytest
 from minbert_fast.report.run_files import read_metrics
 from tests.models import ROOT, SAMPLE
 
+pytestmark = pytest.mark.slow
+
+
 main = runpy.run_path(ROOT / "benchmarks" / "reports.py")["main"]
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -53,8 +54,9 @@ def test_a_minus_beside_a_plus_is_a_class(inspect):
 def test_what_may_mean_no_label_is_a_class_with_advice_that_works(inspect, labels, doubtful):
     content = table([*labels] * 10 + [doubtful] * 2)
     found = inspect(content)
-    assert found["classes"][doubtful] == 2 and f"--ignore-label={doubtful}" in found["notes"]
-    found = inspect(content, f"--ignore-label={doubtful}")
+    assert found["classes"][doubtful] == 2
+    advice = re.search(r"add (--ignore-label.\S+)", found["notes"])[1]
+    found = inspect(content, *advice.split())
     assert (list(found["classes"]), found["skipped"]) == (list(labels), 2)
 
 

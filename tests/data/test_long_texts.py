@@ -32,6 +32,7 @@ def document(chance):
 
 
 @given(st.integers(), st.integers(1, 2), st.integers(14, 33))
+@pytest.mark.slow
 def test_cutting_a_text_first_keeps_its_tokens(tokenizer, seed, texts, limit):
     chance = random.Random(seed)
     columns = [[document(chance) for _ in range(6)] for _ in range(texts)]

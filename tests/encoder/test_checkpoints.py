@@ -12,7 +12,10 @@ from tests import needs
 from tests.encoder.pairs import TOLERANCE, assert_agree_at_full_size
 from tests.models import BERT_BASE
 
-pytestmark = pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning"),
+]
 TEXTS = ["Yes.", "Angela flew from Nairobi to Oslo for the Red Cross.", "Is it far, by any road?"]
 
 

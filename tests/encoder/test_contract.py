@@ -126,6 +126,7 @@ def test_a_copy_is_fast_and_has_its_own_weights(pair, clone):
     assert_agree(copied, pair[1], batch(MASK))
 
 
+@pytest.mark.slow
 def test_a_pickle_opens_in_another_process(tmp_path):
     torch.save(accelerate(tiny_pair()[1]), path := tmp_path / "model.pt")
     program = (
@@ -135,6 +136,7 @@ def test_a_pickle_opens_in_another_process(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", program, path]) == b"[True, False]\n"
 
 
+@pytest.mark.slow
 def test_torch_compile_soon_stops_recompiling(pair):
     torch.compiler.reset()
     compiled = copy.deepcopy(pair[0])

@@ -147,6 +147,7 @@ def test_the_packed_path_returns_after_a_stock_call():
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 @pytest.mark.parametrize("tracer", ["fullgraph", "export", "jit"])
+@pytest.mark.slow
 def test_a_whole_trace_serves_other_masks(tracer):
     ours, stock = tiny_pair(tiny_config(return_dict=False, **EAGER))
     first, second = (tuple(batch(mask).values()) for mask in (MASK, [[1, 0, 0], [1, 1, 0]]))

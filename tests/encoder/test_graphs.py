@@ -65,6 +65,7 @@ def test_an_epoch_of_sentences_needs_few_graphs():
 
 
 @pytest.mark.parametrize("first_tokens", [False, True])
+@pytest.mark.slow
 def test_one_trace_serves_every_batch_with_the_same_results(traced, first_tokens):
     models = [model.eval() for model in model_pair(max_position_embeddings=200)]
     for lengths in ([30, 50, 9], [3, 4, 5], [64], [150, 2, 2, 40, 7], [20] * 70):
@@ -74,6 +75,7 @@ def test_one_trace_serves_every_batch_with_the_same_results(traced, first_tokens
         torch.compiler.set_stance("fail_on_recompile")
 
 
+@pytest.mark.slow
 def test_the_trace_draws_new_dropout_under_autocast(traced):
     model, ids = model_pair()[0].train(), torch.randint(100, (3, 30))
     with torch.autocast("cpu", torch.bfloat16):

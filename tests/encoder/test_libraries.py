@@ -17,7 +17,10 @@ from tests.encoder.pairs import TOLERANCE, batch
 from tests.models import randomised, sample_rows
 from tests.updates import assert_same_updates
 
-pytestmark = pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning"),
+]
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 # Adam ignores a gradient's scale unless eps is large.
 RECIPE = {"max_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-3, "logging_steps": 1}

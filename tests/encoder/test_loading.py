@@ -41,6 +41,7 @@ def test_stock_transformers_loads_what_we_save(weights, tmp_path):
     torch.testing.assert_close(dict(stock.state_dict()), weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_public_imports_do_not_load_deepspeed():
     needs.package("duckdb")  # Predictor's label rules come from the readers.
     program = "from minbert_fast import *; import sys; print('deepspeed' in sys.modules)"

@@ -43,6 +43,7 @@ def test_a_whole_model_on_every_back_end(target, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_bert_base(device):
     with needs.download(BERT_BASE):
         stock = transformers.BertModel.from_pretrained(BERT_BASE).to(device)

@@ -58,6 +58,7 @@ def test_a_predictor_predicts_and_exports(tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path).id2label[2] == "good"
 
 
+@pytest.mark.slow
 def test_a_predictor_loads_in_a_process_that_has_imported_nothing():
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).classes('verdict'))"
     content = (STORED / "pickles/Predictor.pickle").read_bytes()

@@ -166,6 +166,7 @@ def test_a_fault_gets_one_line_and_no_output(command, arguments, cause, tmp_path
     assert cause in result.stderr
 
 
+@pytest.mark.slow
 def test_using_a_model_does_not_load_deepspeed(model, tmp_path):
     program = """
 import sys
@@ -181,6 +182,7 @@ assert "deepspeed" not in sys.modules
     assert {path.name for path in tmp_path.iterdir()} == {"v.npy"}
 
 
+@pytest.mark.slow
 def test_export_prints_only_its_program(model, tmp_path):
     # In a new process, as DeepSpeed logs only when it is first imported.
     flags = [model, "--task=sst", f"--output={tmp_path / 'stock'}"]
@@ -216,6 +218,7 @@ def test_a_model_whose_outputs_are_nan_gets_one_line(command, monkeypatch):
     assert (result.exit_code, result.stdout) == (1, "") and "not finite" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_full_disk_gets_one_line(model):
     arguments = ["predict", model, SAMPLE / FILES["sst"], "--task=sst"]
     with open("/dev/full", "w") as full:
@@ -233,6 +236,7 @@ def test_no_room_for_a_temporary_file_gets_one_line(command, tmp_path, monkeypat
     assert "temporary file: No space left on device; set TMPDIR" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_terminated_embed_leaves_nothing(model, tmp_path):
     (source := tmp_path / "texts.csv").write_text("text\n" + "a man is slicing\n" * 2_000_000)
     (scratch := tmp_path / "scratch").mkdir()

@@ -114,6 +114,7 @@ def test_an_export_overwrites_nothing(model, predictor):
         predictor.export(model, "sst")
 
 
+@pytest.mark.slow
 def test_exports_run_where_this_package_does_not_import(predictor, tmp_path):
     program = ["import sys; sys.modules['minbert_fast'] = None; found = []"]
     for task in LOSSES:

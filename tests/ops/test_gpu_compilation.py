@@ -16,7 +16,7 @@ KERNELS = {
     for direction in ("_forward", "_backward")
 } | {"attention._forward", "attention._backward_queries", "attention._backward_keys"}
 
-pytestmark = pytest.mark.parametrize("architecture", SHARED_MEMORY)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", SHARED_MEMORY)]
 
 
 @pytest.fixture(scope="module")

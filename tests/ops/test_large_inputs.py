@@ -7,6 +7,8 @@ from minbert_fast import ops
 from tests.ops import test_attention, test_gelu, test_layer_norm
 from tests.ops.oracle import assert_matches
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def target(target, monkeypatch):

@@ -12,7 +12,10 @@ from minbert_fast.ops import abi, backend
 from minbert_fast.optim import kernels
 from tests.models import ROOT
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed"),
+]
 GROUP = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 0.5, "weight_decay": 0.2, "maximize": False}
 
 

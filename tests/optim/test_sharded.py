@@ -12,6 +12,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from minbert_fast import FallbackWarning, FusedAdamW
 
+pytestmark = pytest.mark.slow
+
+
 OPTIONS = {"lr": 0.1, "eps": 0.01}  # With a large eps the update depends on the gradient's scale.
 
 

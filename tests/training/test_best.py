@@ -12,6 +12,9 @@ from minbert_fast.training.stopping import Stopped, StopRequests
 from tests.training.jobs import assert_same_run
 from tests.training.overfitting import assert_keeps_the_best, overfitting
 
+pytestmark = pytest.mark.slow
+
+
 CPU = {"device": "cpu"}
 
 

@@ -66,6 +66,7 @@ def test_training_learns_the_sample(run):
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.slow
 def test_a_forced_back_end_trains_the_same(run, backend, monkeypatch):
     monkeypatch.setenv("MINBERT_BACKEND", backend)
     tasks = {"sst": {"max_dev_examples": 1}, "quora": None, "sts": None}
@@ -143,7 +144,9 @@ def test_a_missing_apex_gets_one_line(command, monkeypatch):
 def test_bad_data_gets_one_line(command, tmp_path):
     data = shutil.copytree(SAMPLE, tmp_path / "data")
     (data / "sts-dev.csv").write_text("sentence1\tsentence2\tsimilarity\na\tb\tmany\n")
-    cause = 'sts-dev.csv, line 2: similarity is "many"; expected a number from 0 to 5.'
+    cause = (
+        'sts-dev.csv, line 2: similarity is "many"; expected a number from 0 to 5; --ignore-label'
+    )
     assert_refused(command(f"--data={data}"), cause)
     (data / "quora-train.csv").unlink()
     assert_refused(command(f"--data={data}"), "quora-train.csv: no such file")
@@ -170,6 +173,7 @@ def test_robertas_first_two_positions_hold_no_token(command, tiny_roberta):
     assert_refused(refusal, "the model's limit is 300")
 
 
+@pytest.mark.slow
 def test_two_ranks_refuse_with_one_line_between_them(run):
     run = run.but({"train_batch_size": 20, "train_micro_batch_size_per_gpu": 4})
     done = launch(2, "train.py", *run.flags)

@@ -9,6 +9,8 @@ import pytest
 from tests.models import ROOT
 from tests.training.jobs import assert_same_run
 
+pytestmark = pytest.mark.slow
+
 
 def as_format_2(folder):
     state = json.loads((folder / "state.json").read_bytes())

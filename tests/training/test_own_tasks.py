@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from minbert_fast import Predictor
 from minbert_fast.cli import app
 from minbert_fast.errors import InputError
-from minbert_fast.inference.export import _EXAMPLE
+from minbert_fast.kinds.one_label.export import _EXAMPLE
 from minbert_fast.report.run_files import read_predictions
 from tests import needs
 from tests.models import SAMPLE, same_prediction, sample_rows

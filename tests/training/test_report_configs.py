@@ -8,6 +8,9 @@ from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.settings.loading import load_config
 from tests.models import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 CONFIGS = ROOT / "configs"
 CROSS, SIGMOID = "cross-encoder cls", "linear cls sigmoid-cross-entropy"
 WU = ("linear mean cross-entropy", "difference-product mean", "cosine mean")

@@ -10,6 +10,9 @@ from minbert_fast.errors import InputError
 from minbert_fast.training.loop import Trainer
 from tests.training.jobs import assert_same_run
 
+pytestmark = pytest.mark.slow
+
+
 SAVING = {
     "minbert.max_steps": 15,
     "minbert.checkpoint_every": 4,

@@ -14,6 +14,9 @@ from minbert_fast.errors import InputError
 from tests.models import ROOT
 from tests.training.jobs import assert_same_run, launch, launch_command
 
+pytestmark = pytest.mark.slow
+
+
 LONG = {"minbert.max_steps": 200, "minbert.checkpoint_every": 10, "minbert.lr": 1e-3}
 PATIENCE = 300  # Seconds. It only keeps a fault from hanging the tests.
 

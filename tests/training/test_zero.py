@@ -17,6 +17,9 @@ from tests.training.plain import assert_trains_as_plain_pytorch, train_plainly
 from tests.training.scenarios import MLM, RESUMED, SCENARIOS, scenario, with_nan_in_the_last_group
 from tests.updates import assert_same_updates
 
+pytestmark = pytest.mark.slow
+
+
 every_stage = pytest.mark.parametrize("stage", range(4))
 
 

@@ -39,9 +39,14 @@ def import_deepspeed() -> Any:
 
 @contextlib.contextmanager
 def connected(ranks: Ranks) -> Iterator[None]:
-    """DeepSpeed needs a process group and LOCAL_RANK, even for one process with no launcher."""
+    """DeepSpeed needs a process group and LOCAL_RANK, even for one process with no launcher.
+
+    All that it changes about the process is undone at the end.
+    """
     deepspeed = import_deepspeed()
     with contextlib.ExitStack() as undoing:
+        # ZeRO-3 puts its own function there, for the whole process.
+        undoing.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
         if "LOCAL_RANK" not in os.environ:
             os.environ["LOCAL_RANK"] = "0"
             undoing.callback(os.environ.pop, "LOCAL_RANK", None)
