@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from typer import Option
 
@@ -133,7 +134,7 @@ def _train(output: Path, budget: dict[str, Any], jobs: int, name: str) -> str | 
     command = [sys.executable, "-m", "minbert_fast", "train", "--resume", f"--output={run}"]
     command += [f"--config={SYSTEMS[name]}"]
     command += [f"--set=minbert.{key}={json.dumps(value)}" for key, value in budget.items()]
-    threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // jobs))}
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // jobs))}
     with log.open("wb") as file:
         done = subprocess.run(
             command, env={**(threads if jobs > 1 else {}), **os.environ}, stdout=file, stderr=file

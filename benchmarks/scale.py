@@ -1,4 +1,4 @@
-"""Time and memory as files grow, and a rank's memory at each ZeRO stage. Prints Markdown rows.
+"""Time and memory as files grow, and a rank's memory at each ZeRO stage. Prints CSV.
 
 python benchmarks/scale.py load|documents|predict|ranks
 """
@@ -33,7 +33,7 @@ corpus.fingerprints()
 read = time.perf_counter()
 spec = settings.tasks["pairs"].head_spec(corpus.tasks["pairs"], width=1)
 tokens = [tokeniser.for_head(spec, x["pairs"]).inputs for x in (corpus.train, corpus.dev)]
-print(f"{read - started:.1f} | {time.perf_counter() - read:.1f}", end="")
+print(f"{read - started:.1f} {time.perf_counter() - read:.1f}", end="")
 """
 # The least that any program could spend: `csv.reader` and the Rust tokenizer, keeping nothing.
 _LIBRARIES_ALONE = """
@@ -47,7 +47,7 @@ pairs = [(row[1], row[2]) for row in csv.reader(open(sys.argv[1], newline=""))]
 started = time.perf_counter()
 for start in range(0, len(pairs), 4096):
     encode(pairs[start : start + 4096])
-print(f"{reading:.1f} | {time.perf_counter() - started:.1f}", end="")
+print(f"{reading:.1f} {time.perf_counter() - started:.1f}", end="")
 """
 _TINY_MODEL = """
 import sys, transformers
@@ -93,26 +93,36 @@ def run(command: Sequence[str | Path], output: Path) -> str:
     return f"{usage.ru_maxrss / 2**20:.2f}"
 
 
+def show(*cells: object) -> None:
+    csv.writer(sys.stdout, lineterminator="\n").writerow(cells)
+    sys.stdout.flush()
+
+
 def load(folder: Path) -> None:
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
-    print("| Pairs | File, MB | Cache | Reading, s | Tokenising, s | Peak GiB |")
+    show(
+        *("Pairs", "File, MB", "Reading, s", "`csv.reader` alone", "Tokenising, s"),
+        *("The tokenizer alone", "From the cache, s", "Peak GiB"),
+    )
     for count in _ROWS:
         path, printed = write_pairs(folder / "pairs.csv", count), folder / "printed"
-        for cache in ("empty", "filled"):
-            peak = run([sys.executable, "-c", _LOAD, path], printed)
-            size = path.stat().st_size / 1e6
-            print(f"| {count:,} | {size:.0f} | {cache} | {printed.read_text()} | {peak} |")
+        peak = run([sys.executable, "-c", _LOAD, path], printed)
+        reading, tokenising = printed.read_text().split()
+        run([sys.executable, "-c", _LOAD, path], printed)
+        _, cached = printed.read_text().split()
         run([sys.executable, "-c", _LIBRARIES_ALONE, path], printed)
-        print(f"| {count:,} | | the libraries alone | {printed.read_text()} | |", flush=True)
+        bare_reading, bare_tokenising = printed.read_text().split()
+        size = f"{path.stat().st_size / 1e6:.0f}"
+        show(f"{count:,}", size, reading, bare_reading, tokenising, bare_tokenising, cached, peak)
 
 
 def documents(folder: Path) -> None:
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
-    print("| Words a document | File, MB | Reading, s | Tokenising, s | Peak GiB |")
+    show("Words a document", "File, MB", "Reading, s", "Tokenising, s", "Peak GiB")
     for length in (20, 4000):
         path, printed = write_documents(folder / "texts.csv", 4600, length), folder / "printed"
         peak, size = run([sys.executable, "-c", _LOAD, path], printed), path.stat().st_size / 1e6
-        print(f"| {length:,} | {size:.1f} | {printed.read_text()} | {peak} |", flush=True)
+        show(f"{length:,}", f"{size:.1f}", *printed.read_text().split(), peak)
 
 
 def predict(folder: Path) -> None:
@@ -120,18 +130,18 @@ def predict(folder: Path) -> None:
     run([sys.executable, "-c", _TINY_MODEL, folder / "tiny"], printed)
     run([*_COMMAND, "train", f"--model={folder / 'tiny'}", f"--output={model.parent}"], printed)
     vectors = ["--text=question1", f"--output={folder / 'vectors.npy'}"]
-    print("| Rows | evaluate | predict | embed |")
+    show("Rows", "evaluate", "predict", "embed")
     for count in _ROWS:
         path = write_pairs(folder / "pairs.csv", count)
         peaks = [
             run([*_COMMAND, name, model, path, "--task=quora", *flags], printed)
             for name, flags in (("evaluate", []), ("predict", []), ("embed", vectors))
         ]
-        print(f"| {count:,} | {' | '.join(peaks)} |")
+        show(f"{count:,}", *peaks)
 
 
 def ranks(folder: Path) -> None:
-    print("| Config | One rank | The first of two |")
+    show("Config", "One rank", "Two ranks")
     for name in ("zero0", "ds", "zero2", "zero3", "offload"):
         peaks = []
         for count in (1, 2):
@@ -142,7 +152,7 @@ def ranks(folder: Path) -> None:
                 run([*launcher, script, *flags, f"--output={output}"], folder / "printed")
                 metrics = json.loads(Path(output, "metrics.json").read_bytes())
             peaks.append(f"{metrics['train']['peak_host_memory_gib']:.1f}")
-        print(f"| `{name}.json` | {' | '.join(peaks)} |", flush=True)
+        show(f"`{name}.json`", *peaks)
 
 
 if __name__ == "__main__":

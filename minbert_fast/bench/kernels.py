@@ -24,7 +24,7 @@ def cases(setup: Setup) -> Iterator[Case]:
             for backward in (True, False):
                 contender = partial(_work, setup, kernel, backward)
                 yield Case(
-                    f"{name}, forward{' + backward' * backward}",
+                    f"{name}, forward + backward" if backward else f"{name}, forward",
                     workload,
                     partial(contender, kernel.ours),
                     {peer: partial(contender, form) for peer, form in kernel.peers.items()},

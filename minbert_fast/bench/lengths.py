@@ -26,7 +26,8 @@ class Workload:
 
     def __str__(self) -> str:
         source = self.source if isinstance(self.source, str) else f"length {self.source}"
-        return f"{source}, batch {self.batch_size}{', grouped' * self.grouped}"
+        name = f"{source}, batch {self.batch_size}"
+        return f"{name}, grouped" if self.grouped else name
 
     def batches(self, count: int) -> np.ndarray:
         """[count, batch size]. A few random batches could be lucky, so this takes, of many such

@@ -80,7 +80,7 @@ def test_quotes_may_be_escaped_with_a_backslash(inspect):
 
 def test_without_a_header_tab_separated_rows_may_differ_in_length(inspect):
     lines = [
-        f"news\tA\t2012\t{n}\t{n % 50 / 10}\ta man {n}\ta dog" + "\tx\ty" * (n % 5 == 0) + "\n"
+        f"news\tA\t2012\t{n}\t{n % 50 / 10}\ta man {n}\ta dog" + ("\n" if n % 5 else "\tx\ty\n")
         for n in range(100)
     ]
     found = inspect("".join(lines), "--no-header", "--text=6", "--text=7", "--label=5")

@@ -23,7 +23,8 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, text):
-        self.texts += [text.strip()] * bool(text.strip())
+        if text.strip():
+            self.texts.append(text.strip())
 
     def after(self, text, count):
         start = self.texts.index(text) + 1

@@ -119,6 +119,6 @@ def launch_command(ranks, *arguments):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         port = unused.getsockname()[1]
-    on_cpus = ["env", "DS_ACCELERATOR=cpu"] * (torch.cuda.device_count() < ranks)
+    on_cpus = ["env", "DS_ACCELERATOR=cpu"] if torch.cuda.device_count() < ranks else []
     launcher = [Path(sys.executable).with_name("deepspeed"), f"--master_port={port}"]
     return [*on_cpus, *launcher, f"--num_accelerators={ranks}", *arguments]

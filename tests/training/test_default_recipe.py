@@ -36,7 +36,8 @@ def test_a_run_of_the_first_recipe_resumes_twice(run, tmp_path, train_command, c
         if step == 2:
             as_format_2(stopped.output / "checkpoints/step-2")
         flags = [flag for flag in stopped.flags if not flag.startswith("--config")]
-        flags += [f"--config={ROOT}/configs/{config}"] * bool(config)
+        if config:
+            flags.append(f"--config={ROOT}/configs/{config}")
         result = train_command("--resume", *flags)
         assert result.exit_code == 0, result.stderr
         assert stopped.metrics["train"]["resumed_from"] == step

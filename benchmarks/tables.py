@@ -1,0 +1,84 @@
+"""Draws the docs' tables of figures from the files in benchmarks/results/.
+
+python benchmarks/tables.py
+"""
+
+import csv
+import json
+import re
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from minbert_fast.course.published import BEST_PUBLISHED
+from minbert_fast.report.run_files import read_metrics
+from minbert_fast.report.scores import ScoreRow, reported_row, run_row
+
+_ROOT = Path(__file__).parents[1]
+_RESULTS = _ROOT / "benchmarks" / "results"
+# A page asks for a table with a comment that names its files. The table follows on the next line.
+_PLACE = re.compile(r"(<!-- table: (.*?) -->\n)(?:\|.*\n)*")
+_OTHER_SYSTEMS = {"Somerville, Pritsky and Huynh": {"sst": 0.524, "quora": 0.882, "sts": 0.876}}
+
+Rows = list[list[str]]
+
+
+def pages() -> dict[Path, str]:
+    """Each as it should be."""
+    return {
+        page: _PLACE.sub(lambda found: found[1] + _table(found[2].split()), page.read_text())
+        for page in (_ROOT / "docs").glob("*.md")
+    }
+
+
+def short(score: float) -> str:
+    return f"{score:.3f}".removeprefix("0")
+
+
+def _table(names: list[str]) -> str:
+    if len({Path(name).parent for name in names}) > 1:
+        raise ValueError(f"a table comes from one machine; got {names}")
+    parts = [_rows(_RESULTS / name) for name in names]
+    header, body = parts[0][0], [row for part in parts for row in part[1:]]
+    first, *others = (f"| {' | '.join(row)} |\n" for row in (header, *body))
+    return "".join([first, "|---" * len(header), "|\n", *others])
+
+
+def _rows(path: Path) -> Rows:
+    if path.suffix == ".csv":
+        return list(csv.reader(path.read_text().splitlines()))
+    if path.name == "metrics.json":
+        return _scores(read_metrics(path))
+    header = ["Case", "Peer", "Tokens a second", "Times faster", "Peak GiB"]
+    return [header, *map(_comparison, json.loads(path.read_bytes())["comparisons"])]
+
+
+def _comparison(duel: dict[str, Any]) -> list[str]:
+    sides, ratios = (duel["ours"], duel["theirs"]), duel["ratios"]
+    return [
+        duel["case"],
+        duel["peer"],
+        " / ".join(f"{duel['tokens'] / median(side['seconds']):,.0f}" for side in sides),
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        " / ".join(f"{side['peak_gib']:.2f}" for side in sides),
+    ]
+
+
+def _scores(metrics: dict[str, Any]) -> Rows:
+    def cell(row: ScoreRow, name: str) -> str:
+        interval = " to ".join(map(short, row.intervals.get(name, ())))
+        return f"{short(row.scores[name])} ({interval})" if interval else short(row.scores[name])
+
+    published = (reported_row(*each) for each in (BEST_PUBLISHED | _OTHER_SYSTEMS).items())
+    return [
+        ["System", "SST", "Quora", "STS", "Overall"],
+        *(
+            [row.title, *(cell(row, name) for name in row.scores)]
+            for row in (run_row("The default recipe", metrics), *published)
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
