@@ -70,7 +70,7 @@ def prepared(
     with ExitStack() as lock:
         claim = run_folder.claimed(folder, resume)
         corpus.notes += ranks.on_first(lambda: lock.enter_context(claim))
-        identity = Identity.of(config, corpus, setup, ranks.count)
+        identity = Identity.of(config, corpus, setup, ranks.count, began.needs_deepspeed)
         saved = Checkpoints(folder, identity, config.settings.keep_checkpoints, ranks)
         resumed = _resume(saved, model, corpus.notes) if resume else None
         yield Job(

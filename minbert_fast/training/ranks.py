@@ -1,5 +1,6 @@
 """This process's place among the ranks."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -39,7 +40,7 @@ class Ranks:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """A process group that outlives the job can abort the interpreter as it exits."""
+        """Several ranks keep their group until the process ends, as they cannot form it twice."""
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             if self.count == 1 or dist.is_initialized():
                 yield
@@ -48,13 +49,9 @@ class Ranks:
             try:
                 yield
             except Stopped:
-                self._disconnect()
+                _disconnect_at_exit()
                 raise
-            self._disconnect()  # Not after a fault, when the other ranks may never come.
-
-    def _disconnect(self) -> None:
-        dist.barrier()
-        dist.destroy_process_group()
+            _disconnect_at_exit()  # Not after a fault, when the other ranks may never come.
 
     def sum(self, values: Tensor) -> Tensor:
         if self.count > 1:
@@ -87,3 +84,14 @@ class Ranks:
         if isinstance(box[0], InputError):
             raise box[0]
         return box[0]
+
+
+def _disconnect_at_exit() -> None:
+    """A process group that is still open can abort the interpreter as it ends."""
+    dist.barrier()
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -8,8 +8,10 @@ import time
 
 import pytest
 
+from minbert_fast.report.run_files import read_metrics
 from tests import needs
 from tests.models import ROOT
+from tests.training.jobs import launch
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +89,20 @@ print(run.metrics["train"]["resumed_from"], list(run.predictor.predict(frame[["b
     )
     assert 10 <= int(step) < 300 and predictions == "['good', 'bad']"
     assert "\x1b" not in text(resumed, "stderr")
+
+
+def test_two_ranks_train_twice_under_the_launcher(tiny_bert, tmp_path):
+    (script := tmp_path / "twice.py").write_text(
+        f"""
+from minbert_fast import train
+
+rows = [{{"text": f"film {{index}}", "label": index % 2}} for index in range(40)]
+for name in ("first", "second"):
+    train(rows, model={str(tiny_bert)!r}, output={str(tmp_path)!r} + "/" + name)
+"""
+    )
+    done = launch(2, script)
+    assert done.returncode == 0, done.stderr
+    first, second = (read_metrics(tmp_path / name) for name in ("first", "second"))
+    assert (second["train"]["ranks"], second["train"]["zero_stage"]) == (2, 1)
+    assert first["dev"] == second["dev"]

@@ -47,7 +47,9 @@ def case(request, tiny_bert, tmp_path_factory):
         rows = [(" ".join(words), str(LABELS[name](words))) for words in texts]
         (folder / split).write_text("\n".join(map(",".join, [("text", "label"), *rows])))
     task = {"train": str(folder / "train"), "dev": str(folder / "dev"), "kind": name}
-    run = Run(tiny_bert, folder / "start", {"minbert.tasks.own": task}, config=None)
+    # In fp32, as a saved model predicts in it.
+    settings = {"minbert.tasks.own": task, "minbert.precision": "fp32"}
+    run = Run(tiny_bert, folder / "start", settings, config=None)
     with pytest.MonkeyPatch.context() as patch:
         for each in OTHERS.values():
             patch.setitem(KINDS, each.name, each)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 def as_format_2(folder):
     state = json.loads((folder / "state.json").read_bytes())
     del state["default_recipe"], state["progress"]["best_step"]
-    del state["progress"]["curve_fingerprint"]
+    del state["progress"]["curve_fingerprint"], state["needs_deepspeed"]
     (folder / "state.json").write_text(json.dumps(state | {"version": 2}))
     checksums = json.loads((folder / "checksums.json").read_bytes())
     checksums["state.json"] = zlib.crc32((folder / "state.json").read_bytes())
@@ -41,4 +41,5 @@ def test_a_run_of_the_first_recipe_resumes_twice(run, tmp_path, train_command, c
         result = train_command("--resume", *flags)
         assert result.exit_code == 0, result.stderr
         assert stopped.metrics["train"]["resumed_from"] == step
+        assert stopped.metrics["train"]["engine"] == "deepspeed"
         assert_same_run(stopped, unbroken)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from minbert_fast.errors import InputError
 from minbert_fast.report.run_files import read_history
 from minbert_fast.training.engines import plain
+from minbert_fast.training.engines.deepspeed import internals
 from minbert_fast.training.loop import Trainer
 from tests.training.jobs import EXACT, assert_refused, assert_same_run
 from tests.training.overfitting import assert_keeps_the_best, overfitting
@@ -170,3 +172,9 @@ def test_a_flag_that_a_setting_overrules_gets_a_note(run, command):
 )
 def test_a_bad_value_gets_one_line(command, flag, cause):
     assert_refused(command(flag), cause)
+
+
+def test_a_missing_deepspeed_gets_one_line(command, monkeypatch):
+    internals.import_deepspeed.cache_clear()
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    assert_refused(command("--set=zero_optimization.stage=1"), "this run needs DeepSpeed")

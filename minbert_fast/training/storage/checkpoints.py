@@ -120,6 +120,7 @@ class Checkpoints:
         state = {
             "version": FORMAT_VERSION,
             "default_recipe": self.identity.default_recipe,
+            "needs_deepspeed": self.identity.needs_deepspeed,
             "identity": self.identity.binding,
             "layout": self.identity.layout,
             "counters": engine.counters(),
@@ -201,7 +202,8 @@ class Beginning:
 
     default_recipe: int | None = None
     precision: str | None = None
-    needs_deepspeed: bool = False  # Format 1 is DeepSpeed's own files.
+    # Earlier releases had no other engine. Their runs keep it, and so end as they would have.
+    needs_deepspeed: bool = False
 
     @classmethod
     def of(cls, run: Path) -> "Beginning":
@@ -211,7 +213,9 @@ class Beginning:
                 state = json.loads(path.read_bytes())
                 if (recipe := state.get("default_recipe", 1)) in [*RECIPES]:
                     return cls(
-                        recipe, state["identity"].get("the precision"), state["version"] == 1
+                        recipe,
+                        state["identity"].get("the precision"),
+                        state.get("needs_deepspeed", True),
                     )
         return cls()
 

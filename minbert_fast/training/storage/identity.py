@@ -26,9 +26,12 @@ class Identity:
     binding: dict[str, Any]
     layout: dict[str, int]  # How a batch is shared out. It decides only dropout and rounding.
     default_recipe: int
+    needs_deepspeed: bool
 
     @classmethod
-    def of(cls, config: Config, corpus: Corpus, engine: Setup, ranks: int) -> "Identity":
+    def of(
+        cls, config: Config, corpus: Corpus, engine: Setup, ranks: int, needs_deepspeed: bool
+    ) -> "Identity":
         settings = config.settings
         own = settings.model_dump(mode="json", exclude=_FREE_SETTINGS)
         own["tasks"] = {
@@ -46,7 +49,7 @@ class Identity:
             "gradient_accumulation_steps": config.accumulation,
         }
         binding = _flattened(binding) | data | {"the number of stages": len(stages)}
-        return cls(binding, layout, config.default_recipe)
+        return cls(binding, layout, config.default_recipe, needs_deepspeed)
 
     def difference(self, saved: dict[str, Any]) -> str | None:
         """The saved keys decide, so a setting that a later release adds does not bar a resume."""

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minbert_fast.errors import InputError
 from minbert_fast.training.ranks import Ranks
 
 
@@ -24,6 +25,8 @@ def import_deepspeed() -> Any:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             import deepspeed
+    except ModuleNotFoundError as error:
+        raise InputError(f"this run needs DeepSpeed, which does not import ({error})") from None
     finally:
         logging.disable(logging.NOTSET)
     logger = logging.getLogger("DeepSpeed")
