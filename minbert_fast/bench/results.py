@@ -16,7 +16,7 @@ from minbert_fast.bench.case import Setup
 from minbert_fast.bench.duel import Duel, Side
 from minbert_fast.errors import InputError
 from minbert_fast.ops import backend
-from minbert_fast.storing import as_json
+from minbert_fast.storing import as_json, writing
 
 FORMAT_VERSION = 1
 _PACKAGES = (
@@ -54,11 +54,9 @@ class Results:
             "comparisons": [asdict(duel) | {"ratios": duel.ratios} for duel in self.duels],
             "missing": self.missing,
         }
-        try:
+        with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / "bench.json").write_text(as_json(content, indent=1))
-        except OSError as error:
-            raise InputError(f"cannot write to {self.folder}: {error.strerror}") from None
 
     def draw(self) -> None:
         if self.duels:

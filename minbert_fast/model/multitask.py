@@ -68,7 +68,7 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     @property
     def encoder(self) -> Encoder:
-        return self.family.view(self.bert)
+        return families.view(self.bert)
 
     def send(self, values: np.ndarray) -> Tensor:
         """To the model's device. A blocking copy would wait for all the work before it."""

@@ -181,6 +181,7 @@ class _SourceBuilder:
         self.specs, self.tokeniser = model.specs, tokeniser
         self.built: dict[tuple[str, str], Source] = {}
         self.encoded: dict[str, Encoded] = {}
+        self.sides: dict[str, list[Sequences]] = {}
 
     def sources(self, stage: Stage) -> list[Source]:
         if stage.objective == "mlm":
@@ -200,13 +201,17 @@ class _SourceBuilder:
         """A bi-encoder and the ranking loss read the same tokens."""
         if self.specs[task].separate:
             return self._encoded(task).inputs
-        return self.tokeniser.apart(self.corpus.train[task])
+        if task not in self.sides:
+            self.sides[task] = self.tokeniser.apart(self.corpus.train[task])
+        return self.sides[task]
 
     def _supervised(self, task: str, chosen: TaskSettings) -> Source:
         examples, spec, encoded = self.corpus.train[task], self.specs[task], self._encoded(task)
-        objective = Supervised(spec, encoded)
+        objective: Objective
         if chosen.ranking_weight:
             objective = WithRanking(spec, encoded, self._pairs(task, chosen), chosen.ranking_weight)
+        else:
+            objective = Supervised(spec, encoded)
         classes = examples.labels if chosen.oversample else None
         return Source(objective, chosen.loss_weight, chosen.sampling_weight, classes)
 
