@@ -27,24 +27,46 @@ function(add_cpu_library isa)
     "$<$<CXX_COMPILER_ID:GNU>:--param=max-unswitch-insns=1000>")
 endfunction()
 
+# And one for each unit that multiplies matrices, if the compiler knows its instructions.
+include(CheckCXXCompilerFlag)
+function(add_product_library precision unit)
+  set(name product_${precision}_${unit})
+  list(JOIN ARGN " " flags)
+  check_cxx_compiler_flag("${flags}" COMPILES_${name})
+  if(NOT COMPILES_${name})
+    return()
+  endif()
+  add_native_library(${name} csrc/product/product.cpp csrc/product/activation.cpp
+                     csrc/cpu/runtime.cpp)
+  string(TOUPPER ${precision} macro)
+  target_compile_definitions(${name} PRIVATE MINBERT_${macro})
+  # Without fused multiply-adds, int8 gives the bits that its PyTorch reference gives.
+  target_compile_options(${name} PRIVATE -Wall -fno-math-errno ${ARGN}
+    -ffp-contract=$<IF:$<STREQUAL:${precision},int8>,off,fast>)
+endfunction()
+
 # GCC interleaves independent chains of arithmetic only when asked. It saves GELU a fifth.
-set_source_files_properties(csrc/cpu/gelu.cpp PROPERTIES COMPILE_OPTIONS
-                            $<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>)
+set_source_files_properties(csrc/cpu/gelu.cpp csrc/product/activation.cpp PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=fast;$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 
 add_cpu_library(portable)
+target_sources(cpu_portable PRIVATE csrc/cpu/features.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(product_sources csrc/cpu/peak.cpp csrc/cpu/product.cpp)
-  add_cpu_library(avx2 -mavx2 -mfma)
-  target_sources(cpu_avx2 PRIVATE ${product_sources})
-  add_cpu_library(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-  include(CheckCXXCompilerFlag)
-  check_cxx_compiler_flag(-mavx512bf16 COMPILER_HAS_AVX512_BF16)
-  if(COMPILER_HAS_AVX512_BF16)
-    # Only these files, which Python calls only on a processor that has the instructions.
-    set_source_files_properties(${product_sources} PROPERTIES COMPILE_OPTIONS
-                                $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,cpu_avx512>:-mavx512bf16>)
-    target_sources(cpu_avx512 PRIVATE ${product_sources})
-  endif()
+  set(avx2 -mavx2 -mfma)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_cpu_library(avx2 ${avx2})
+  add_cpu_library(avx512 ${avx512})
+  add_product_library(fp32 avx2 ${avx2})
+  add_product_library(fp32 avx512 ${avx512})
+  add_product_library(bf16 avx512 ${avx512} -mavx512bf16)
+  add_product_library(bf16 amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  add_product_library(int8 avx2 ${avx2})
+  add_product_library(int8 avx_vnni ${avx2} -mavxvnni)
+  add_product_library(int8 avx512 ${avx512})
+  add_product_library(int8 avx512_vnni ${avx512} -mavx512vnni)
+  add_product_library(int8 amx ${avx512} -mamx-tile -mamx-int8)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_product_library(int8 arm_dot -march=armv8.2-a+dotprod)
 endif()
 
 if(MINBERT_CUDA)

@@ -94,7 +94,7 @@ def train(
         lr: The peak learning rate.
         batch_size: The examples in a step.
         max_steps: The run's length, in place of `epochs`.
-        precision: "auto", "fp32", "bf16" or "fp16".
+        precision: "auto", "fp32", "bf16", "fp16" or "int8".
         resume: Goes on from the last checkpoint in `output`.
         config: A config's path, or its content. It takes the place of the default recipe.
         settings: Single settings by their dotted paths, such as {"minbert.seed": 1}.

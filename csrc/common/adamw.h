@@ -24,15 +24,25 @@ struct AdamWTensor {
   float eps;
 };
 
-// Updates the elements that `lanes` covers. Lanes supplies a device's loads, stores and functions.
+// Lanes covers some elements, and supplies a device's loads, stores and functions.
+template <class Lanes>
+MINBERT_INLINE auto load_weight(const AdamWTensor& t, Lanes lanes) {
+  const auto weight = lanes.load(t.param);
+  if (!t.master) return weight;
+  // A master that no longer rounds to its parameter is stale: someone has set the parameter.
+  const auto master = lanes.load(t.master);
+  return lanes.round_to(t.param.dtype, master) == weight ? master : weight;
+}
+
+template <class Lanes, class Value>
+MINBERT_INLINE void store_weight(const AdamWTensor& t, Lanes lanes, Value weight) {
+  if (t.master) lanes.store(t.master, weight);
+  lanes.store(t.param, weight);
+}
+
 template <class Lanes>
 MINBERT_INLINE void adamw_update(const AdamWTensor& t, float grad_scale, Lanes lanes) {
-  auto weight = lanes.load(t.param);
-  if (t.master) {
-    // A master that no longer rounds to its parameter is stale: someone has set the parameter.
-    const auto master = lanes.load(t.master);
-    weight = lanes.round_to(t.param.dtype, master) == weight ? master : weight;
-  }
+  const auto weight = load_weight(t, lanes);
   const auto grad = lanes.load(t.grad) * (grad_scale * t.grad_sign);
 
   auto mean = lanes.load(t.exp_avg);
@@ -47,9 +57,8 @@ MINBERT_INLINE void adamw_update(const AdamWTensor& t, float grad_scale, Lanes l
     lanes.store(t.max_exp_avg_sq, square);
   }
 
-  weight = weight * t.decay - mean * t.step_size / (lanes.sqrt(square) * t.inv_sqrt_bias2 + t.eps);
-  if (t.master) lanes.store(t.master, weight);
-  lanes.store(t.param, weight);
+  const auto change = mean * t.step_size / (lanes.sqrt(square) * t.inv_sqrt_bias2 + t.eps);
+  store_weight(t, lanes, weight * t.decay - change);
 }
 
 }  // namespace minbert

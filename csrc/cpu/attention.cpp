@@ -79,6 +79,19 @@ class Head {
     zero(to.from_row(tokens), -tokens & (kWidth - 1));
   }
 
+  // A head's rows lie too far apart for the processor's own prefetcher.
+  MINBERT_INLINE void prefetch(std::initializer_list<Slice> slices) const {
+    for (Slice slice : slices) {
+      const int64_t element = size_of(slice.array.dtype);
+      for (int64_t t = 0; t < std::min(length, kBlock); ++t) {
+        const char* row =
+            static_cast<char*>(slice.array.data) + slice.from_token(t).start * element;
+        for (int64_t byte = 0; byte < size * element; byte += 64)
+          __builtin_prefetch(row + byte, 0, 2);
+      }
+    }
+  }
+
   void store(Slice to, Tile from, int64_t tokens) const {
     for (int64_t t = 0; t < tokens; ++t) {
       const Vec* in = from[t];
@@ -118,6 +131,7 @@ void forward(Head head, Array qkv, Dropout dropout, Array out, Softmax* stats) {
   const Tile k = head.sequence_tile(), v = head.sequence_tile();
   const Tile q = head.block_tile(), context = head.block_tile();
   const Tile q_t = head.transposed_block_tile(), scores = head.score_tile();
+  head.prefetch({head.in(qkv, kKey), head.in(qkv, kValue), head.in(qkv, kQuery), head.in(out)});
   head.load(k, head.in(qkv, kKey), head.length);
   head.load(v, head.in(qkv, kValue), head.length);
 
@@ -172,6 +186,9 @@ void backward(Head head, Array grad, Array qkv, Array out, const Softmax* stats,
   const Tile q = head.block_tile(), dq = head.block_tile(), d_out = head.block_tile();
   const Tile q_t = head.transposed_block_tile(), d_out_t = head.transposed_block_tile();
   const Tile weights = head.score_tile(), d_scores = head.score_tile();
+  head.prefetch({head.in(qkv, kKey), head.in(qkv, kValue), head.in(qkv, kQuery), head.in(grad),
+                 head.in(out), head.in(grad_qkv, kKey), head.in(grad_qkv, kValue),
+                 head.in(grad_qkv, kQuery)});
   head.load(k, head.in(qkv, kKey), head.length);
   head.load(v, head.in(qkv, kValue), head.length);
   head.zero(dk, head.length);

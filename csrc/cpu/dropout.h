@@ -6,7 +6,7 @@
 namespace minbert {
 
 template <class T>
-MINBERT_INLINE T scramble(T x) {
+MINBERT_INLINE constexpr T scramble(T x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;
   return x ^ (x >> 16);

@@ -20,6 +20,19 @@ struct Embeddings {
 
 namespace {
 
+// Four partial sums take turns, so that no addition waits for the one before.
+class Total {
+ public:
+  MINBERT_INLINE void operator+=(Vec term) {
+    const Vec newest = a_ + term;
+    a_ = b_, b_ = c_, c_ = d_, d_ = newest;
+  }
+  MINBERT_INLINE float value() const { return sum((a_ + b_) + (c_ + d_)); }
+
+ private:
+  Vec a_{}, b_{}, c_{}, d_{};
+};
+
 // One row in scratch memory, centred, with its 1 / standard deviation.
 class CentredRow {
  public:
@@ -27,15 +40,15 @@ class CentredRow {
   template <class Input>
   MINBERT_INLINE CentredRow(int64_t width, float eps, Input input)
       : width_(width), values_(scratch(ceil_div(width, kWidth))) {
-    Vec total{}, squares{};
+    Total total, squares;
     for_lanes(width, [&](Lanes column) MINBERT_LAMBDA { total += at(column) = input(column); });
     // Centring first, since E[x^2] - E[x]^2 cancels when the mean is large.
-    const float mean = sum(total) / width;
+    const float mean = total.value() / width;
     for_lanes(width, [&](Lanes column) MINBERT_LAMBDA {
       const Vec centred = at(column) = column.zero_unused(at(column) - mean);
       squares += centred * centred;
     });
-    inv_std_ = 1.0f / std::sqrt(sum(squares) / width + eps);
+    inv_std_ = 1.0f / std::sqrt(squares.value() / width + eps);
   }
 
   // Hands the row's LayerNorm to output(column, value).
@@ -50,7 +63,7 @@ class CentredRow {
   // input's to output(column, value).
   template <class Grad, class Output>
   MINBERT_INLINE void backward(Norm norm, float* sums, Grad grad, Output output) const {
-    Vec total{}, along_row{};
+    Total total, along_row;
     for_lanes(width_, [&](Lanes column) MINBERT_LAMBDA {
       const Vec g = grad(column), normalised = at(column) * inv_std_;
       column.add(sums, g * normalised);
@@ -59,7 +72,7 @@ class CentredRow {
       total += weighted;
       along_row += weighted * normalised;
     });
-    const float mean = sum(total) / width_, slope = sum(along_row) / width_ * inv_std_;
+    const float mean = total.value() / width_, slope = along_row.value() / width_ * inv_std_;
     for_lanes(width_, [&](Lanes column) MINBERT_LAMBDA {
       const Vec weighted = grad(column) * column.load(norm.weight);
       output(column, (weighted - mean - at(column) * slope) * inv_std_);

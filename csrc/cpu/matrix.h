@@ -66,32 +66,69 @@ inline void multiply(Tile c, Scalars a, Tile b, int64_t rows, int64_t depth, int
   if constexpr (kVectors > 1) multiply<kAccumulate, kVectors - 1>(c, a, b, rows, depth, vectors);
 }
 
-// Alternates the lanes of a and b, starting at lane kFirst of each.
-template <int kFirst, int... kLane>
-MINBERT_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+// Lane i of the result is lane Pattern::source(i) of a and b, laid end to end.
+template <class Pattern, int... kLane>
+MINBERT_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kWidth)...);
+  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kWidth)...});
+  return __builtin_shuffle(a, b, Ints{Pattern::source(kLane)...});
 #endif
+}
+
+template <class Pattern>
+MINBERT_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kWidth>{});
+}
+
+// Within each four lanes, alternates a's and b's, starting at lane kFirst of each.
+template <int kFirst>
+struct Interleave {
+  static constexpr int source(int i) { return i / 4 * 4 + kFirst + i % 4 / 2 + i % 2 * kWidth; }
+};
+
+// Alternates a's and b's runs of kRun lanes: the even runs, or the odd ones.
+template <int kRun, bool kOdd>
+struct Runs {
+  static constexpr int source(int i) { return (i & ~kRun) + kOdd * kRun + (i & kRun ? kWidth : 0); }
+};
+
+// Where each square of kRun x kRun floats is transposed, this moves the squares to their places.
+template <int kRun>
+MINBERT_INLINE void swap_squares(Vec (&rows)[kWidth]) {
+  if constexpr (kRun < kWidth) {
+#pragma GCC unroll 16
+    for (int r = 0; r < kWidth; ++r) {
+      if (r & kRun) continue;
+      const Vec a = rows[r], b = rows[r + kRun];
+      rows[r] = shuffle<Runs<kRun, false>>(a, b);
+      rows[r + kRun] = shuffle<Runs<kRun, true>>(a, b);
+    }
+    swap_squares<2 * kRun>(rows);
+  }
+}
+
+// Squares of 4 x 4 come first, as a shuffle within 128 bits is the cheapest.
+MINBERT_INLINE void transpose(Vec (&rows)[kWidth]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kWidth / 2; ++i) {
+    Vec* four = rows + i / 2 * 4;  // Two rounds of interleaving transpose them.
+    const Vec a = four[0], b = four[1], c = four[2], d = four[3];
+    four[0] = shuffle<Interleave<0>>(a, c);
+    four[1] = shuffle<Interleave<2>>(a, c);
+    four[2] = shuffle<Interleave<0>>(b, d);
+    four[3] = shuffle<Interleave<2>>(b, d);
+  }
+  swap_squares<4>(rows);
 }
 
 // Transposes row_blocks x column_blocks squares of kWidth x kWidth floats.
 inline void transpose(Tile to, Tile from, int64_t row_blocks, int64_t column_blocks) {
-  constexpr auto kLanes = std::make_integer_sequence<int, kWidth>{};
   for (int64_t i = 0; i < row_blocks; ++i) {
     for (int64_t j = 0; j < column_blocks; ++j) {
-      Vec rows[kWidth], next[kWidth];
+      Vec rows[kWidth];
       for (int r = 0; r < kWidth; ++r) rows[r] = from[i * kWidth + r][j];
-      // A round rotates the bits of (row, column) by one place, so log2(kWidth) rounds swap them.
-#pragma GCC unroll 4
-      for (int round = 1; round < kWidth; round *= 2) {
-        for (int r = 0; r < kWidth / 2; ++r) {
-          next[2 * r] = interleave<0>(rows[r], rows[r + kWidth / 2], kLanes);
-          next[2 * r + 1] = interleave<kWidth / 2>(rows[r], rows[r + kWidth / 2], kLanes);
-        }
-        for (int r = 0; r < kWidth; ++r) rows[r] = next[r];
-      }
+      transpose(rows);
       for (int r = 0; r < kWidth; ++r) to[j * kWidth + r][i] = rows[r];
     }
   }

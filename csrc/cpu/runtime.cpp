@@ -17,18 +17,6 @@ MINBERT_EXPORT int32_t minbert_abi_version() { return kAbiVersion; }
 
 MINBERT_EXPORT void minbert_share_threads(ParallelFor function) { torch_parallel_for = function; }
 
-// Asked of the portable library, before any other is loaded.
-MINBERT_EXPORT int32_t minbert_widest_vector_bits() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    return 512;
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 256;
-#endif
-  return 128;
-}
-
 void run_on_threads(int64_t limit, void (*work)(void*), void* context) {
   if (limit <= 1) return work(context);
   std::pair call{work, context};

@@ -9,7 +9,8 @@ import transformers
 
 from minbert_fast.bench.lengths import Workload
 from minbert_fast.ops import backend
-from minbert_fast.ops._linear import has_own_products
+from minbert_fast.ops.cpu.units import Unit
+from minbert_fast.ops.products import own_unit
 
 Work = Callable[[], Any]
 # Allocates what its work needs. A peer that cannot run here raises, with the reason.
@@ -41,10 +42,11 @@ class Setup:
         """transformers' defaults are bert-base's sizes."""
         return transformers.BertConfig(**(_TINY_MODEL if self.size == "tiny" else {}) | changes)
 
-    @property
-    def has_own_products(self) -> bool:
-        is_cpu = backend.choose(self.device, self.dtype).name == backend.CPU
-        return is_cpu and has_own_products(self.dtype)
+    def own_unit(self, is_int8: bool = False) -> Unit | None:
+        """None where the products are not ours."""
+        return (
+            own_unit(torch.int8 if is_int8 else self.dtype) if self.device.type == "cpu" else None
+        )
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
@@ -69,6 +71,7 @@ class Case:
     traffic: float = 0.0
     # Real tokens, where a call is whole steps. Each contender then gets a process of its own.
     tokens: int = 0
+    is_int8: bool = False  # Then its ceiling is int8's, though its peers are in floating point.
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.workload}" if self.workload else self.subject

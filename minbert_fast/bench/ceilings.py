@@ -6,7 +6,6 @@ import torch
 
 from minbert_fast.bench.case import Case, Setup, Work
 from minbert_fast.bench.timing import Timer
-from minbert_fast.ops import native
 
 _LARGEST_TRAFFIC = 1 << 30  # Far past any cache.
 
@@ -15,7 +14,7 @@ class Ceiling:
     def __init__(self, case: Case, setup: Setup) -> None:
         self._needs = {"arithmetic": case.flops, "bandwidth": case.traffic}
         probes = {
-            "arithmetic": [_arithmetic(setup)] if case.flops else [],
+            "arithmetic": [_arithmetic(setup, case.is_int8)] if case.flops else [],
             "bandwidth": _bandwidth(case.traffic, setup) if case.traffic else [],
         }
         self._probes = {
@@ -36,11 +35,11 @@ def _built(work: Work) -> Work:
     return work
 
 
-def _arithmetic(setup: Setup) -> tuple[float, Work]:
+def _arithmetic(setup: Setup, is_int8: bool) -> tuple[float, Work]:
     side = 64 if setup.size == "tiny" else 2048 if setup.device.type == "cpu" else 8192
-    if setup.has_own_products:
+    if unit := setup.own_unit(is_int8):
         # The bare instruction, on registers: no matrix product comes as close to the peak.
-        spin = native.cpu_library().minbert_spin_dot_products
+        spin = unit.library().minbert_spin_dot_products
         work = partial(spin, side * torch.get_num_threads())
         return work(), work
     a, b, out = torch.randn(3, side, side).to(setup.device, setup.dtype)

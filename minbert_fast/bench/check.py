@@ -12,7 +12,10 @@ from torch import Tensor
 from minbert_fast.bench.case import Setup
 from minbert_fast.bench.forms import Kernel, active_kernels
 from minbert_fast.errors import InputError, first_line
-from minbert_fast.ops import backend
+from minbert_fast.ops import backend, int8
+from minbert_fast.ops.cpu import units
+from minbert_fast.ops.cpu.product import Operand, multiply, spares_outliers
+from minbert_fast.ops.native import Unavailable, active_isa
 from minbert_fast.optim.adamw import FusedAdamW
 
 _LENGTHS = [1, 7, 33, 64, 130]  # Below, at and above the kernels' block sizes.
@@ -38,6 +41,25 @@ def check() -> Iterator[Verdict]:
             yield _compare(name, dtype, choice, partial(_both_passes, kernel, setup))
         choice = backend.choose_optimizer(setup.device, dtype)
         yield _compare("AdamW", dtype, choice, partial(_adamw_updates, setup))
+    if native.own_unit(is_int8=True):
+        yield from map(_int8_verdict, units.runnable(torch.int8, active_isa()))
+
+
+def _int8_verdict(unit: units.Unit) -> Verdict:
+    """All three products of a layer, which must give the reference's bits."""
+    subject, rng = f"{'linear':26} {'int8':9} cpu ({unit.name})", torch.Generator().manual_seed(0)
+    a, b = (torch.randn(rows, 1100, generator=rng) for rows in (sum(_LENGTHS), 150))
+    wrong = 0
+    for turned in ((False, False), (False, True), (True, True)):
+        pairs = zip((a, b), turned, strict=True)
+        left, right = (Operand([x.T.contiguous() if turn else x], turn) for x, turn in pairs)
+        expected = int8.product(a, b, spares_outliers(left, right), unit.is_narrow)
+        try:
+            multiply(unit, torch.int8, left, right, actual := torch.empty_like(expected))
+        except Unavailable as reason:
+            return Verdict(f"skipped  {subject}  {reason}", True)
+        wrong += int((actual != expected).sum())
+    return Verdict(f"{'FAILED' if wrong else 'ok':8} {subject}  {wrong} elements differ", not wrong)
 
 
 def _compare(

@@ -182,7 +182,7 @@ KERNELS = {
 
 def active_kernels(setup: Setup) -> dict[str, Callable[[Setup, list[int], float], Kernel]]:
     """Where the products are torch's own, there is nothing to compare."""
-    return {name: f for name, f in KERNELS.items() if f is not product or setup.has_own_products}
+    return {name: f for name, f in KERNELS.items() if f is not product or setup.own_unit()}
 
 
 def _torch_forms(eager: Function, **options: Any) -> dict[str, Form]:

@@ -5,10 +5,12 @@ from functools import partial
 from math import prod
 
 import torch
+from torch import nn
 
 from minbert_fast.bench.case import Case, Setup, Work
 from minbert_fast.bench.forms import Form, Kernel, active_kernels
 from minbert_fast.bench.lengths import CFIMDB, SST, Workload
+from minbert_fast.ops.norm_module import FusedLayerNorm
 
 _WORKLOADS = (
     *(SST, Workload("Quora", 32), CFIMDB),
@@ -31,6 +33,17 @@ def cases(setup: Setup) -> Iterator[Case]:
                     flops=kernel.flops * (3 if backward else 1),
                     traffic=_traffic(kernel, backward),
                 )
+    for workload in (SST, CFIMDB):
+        shape = int(workload.batches(1).sum()), setup.model_config().hidden_size
+        ours, torchs = (partial(_module, setup, x, shape) for x in (FusedLayerNorm, nn.LayerNorm))
+        yield Case("FusedLayerNorm, forward + backward", workload, ours, {"torch eager": torchs})
+
+
+def _module(setup: Setup, kind: type[nn.LayerNorm], shape: tuple[int, int]) -> Work:
+    norm = kind(shape[1]).to(setup.device, setup.dtype)
+    x, grad = (torch.randn(shape).to(setup.device, setup.dtype) for _ in range(2))
+    inputs = [x.requires_grad_(), *norm.parameters()]
+    return lambda: torch.autograd.grad(norm(x), inputs, grad)
 
 
 def _traffic(kernel: Kernel, backward: bool) -> int:

@@ -8,6 +8,7 @@ from datetime import datetime
 from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -34,12 +35,13 @@ class Results:
             raise InputError(f"{self.folder} already holds a bench.json; choose another folder")
         self.duels: list[Duel] = []
         self.missing: dict[str, str] = {}  # With the reason.
-        self._hardware = {
+        self._hardware: dict[str, Any] = {
             "processor": _processor(),
             "threads": torch.get_num_threads(),
             "gpu": torch.cuda.get_device_name() if setup.device.type == "cuda" else None,
             "kernels": "{} ({})".format(*backend.choose(setup.device, setup.dtype)),
             "precision": "bf16" if setup.dtype == torch.bfloat16 else "fp32",
+            "products": [str(unit) for unit in map(setup.own_unit, (False, True)) if unit],
         }
         self._versions = {"python": platform.python_version()} | {
             name: found.version for name in _PACKAGES for found in distributions(name=name)
@@ -79,7 +81,8 @@ class Results:
         model = (
             "a toy model, whose figures mean nothing" if self.setup.size == "tiny" else "bert-base"
         )
-        return f"{device}; kernels: {hardware['kernels']}; {hardware['precision']}; {model}"
+        kernels = ", ".join([hardware["kernels"], *hardware["products"]])
+        return f"{device}; kernels: {kernels}; {hardware['precision']}; {model}"
 
 
 def _processor() -> str:

@@ -1,6 +1,7 @@
 """Whole steps: one plain loop, around our BertModel and FusedAdamW or around the stock ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from minbert_fast.bench.case import Case, Setup, Work
+from minbert_fast.bench.case import Case, Contender, Setup, Work
 from minbert_fast.bench.lengths import CFIMDB, SST, Workload
 from minbert_fast.encoder.model import BertModel
+from minbert_fast.encoder.switch import accelerate
 from minbert_fast.optim.adamw import FusedAdamW
 from minbert_fast.process import keep_freed_memory
 
@@ -20,6 +22,7 @@ from minbert_fast.process import keep_freed_memory
 _GROUPED = Workload("SST", 32, grouped=True)
 _TRAINING = {SST: 2, Workload("SST", 8): 4, _GROUPED: 3, CFIMDB: 1}
 _INFERENCE = {SST: 2, _GROUPED: 3, CFIMDB: 1}
+_MULTILINGUAL_MINILM = {"vocab_size": 250_037, "hidden_size": 384, "intermediate_size": 1536}
 _CLASSES, _LR, _MAX_NORM = 5, 1e-5, 1.0
 
 
@@ -77,33 +80,68 @@ class Loop:
 def cases(setup: Setup) -> Iterator[Case]:
     for subject, workloads in (("training", _TRAINING), ("inference", _INFERENCE)):
         for workload, count in workloads.items():
-            lengths, training = workload.batches(count), subject == "training"
-            ours, stock = (partial(each, setup, lengths, training) for each in (drop_in, _stock))
-            peers = {
-                "transformers": stock,
-                "transformers, eager attention": partial(stock, attention="eager"),
-                "transformers, compiled": partial(stock, compiled=True),
-            }
-            if setup.device.type == "cpu":
-                peers["transformers, malloc tuned"] = partial(stock, keeps_memory=True)
-            flops = _forward_flops(setup.model_config(), lengths) * (3 if training else 1)
-            case = partial(Case, workload=workload, flops=flops, tokens=int(lengths.sum()))
-            yield case(subject, ours=ours, peers=peers)
+            case = _case(setup, subject, workload, count, subject == "training")
+            yield case
             if setup.device.type == "cuda":
-                replayed = partial(ours, graph_replay=True)
-                yield case(f"{subject} with graph replay", ours=replayed, peers=peers)
+                replayed = partial(case.ours, graph_replay=True)  # type: ignore[call-arg]
+                yield replace(case, subject=f"{subject} with graph replay", ours=replayed)
+    if setup.own_unit(is_int8=True):
+        for workload, count in _TRAINING.items():
+            yield _case(setup, "training in int8", workload, count, True, is_int8=True)
+        sizes = {} if setup.size == "tiny" else _MULTILINGUAL_MINILM
+        yield _case(setup, "training multilingual MiniLM in int8", SST, 4, True, True, sizes)
 
 
-def drop_in(setup: Setup, lengths: np.ndarray, training: bool, graph_replay: bool = False) -> Work:
-    bert = BertModel(setup.model_config()).train(training)
+def _case(
+    setup: Setup,
+    subject: str,
+    workload: Workload,
+    count: int,
+    training: bool,
+    is_int8: bool = False,
+    sizes: Mapping[str, int] | None = None,
+) -> Case:
+    lengths = workload.batches(count)
+    flops = _forward_flops(setup.model_config(**sizes or {}), lengths) * (3 if training else 1)
+    ours = partial(drop_in, setup, lengths, training, sizes, is_int8)
+    peers = stock_peers(setup, lengths, training, sizes)
+    return Case(subject, workload, ours, peers, flops, tokens=int(lengths.sum()), is_int8=is_int8)
+
+
+def stock_peers(
+    setup: Setup, lengths: np.ndarray, training: bool, sizes: Mapping[str, int] | None = None
+) -> dict[str, Contender]:
+    stock = partial(_stock, setup, lengths, training, sizes)
+    peers: dict[str, Contender] = {
+        "transformers": stock,
+        "transformers, eager attention": partial(stock, attention="eager"),
+        "transformers, compiled": partial(stock, compiled=True),
+    }
+    if setup.device.type == "cpu":
+        peers["transformers, malloc tuned"] = partial(stock, keeps_memory=True)
+    return peers
+
+
+def drop_in(
+    setup: Setup,
+    lengths: np.ndarray,
+    training: bool,
+    sizes: Mapping[str, int] | None = None,
+    is_int8: bool = False,
+    graph_replay: bool = False,
+) -> Work:
+    bert = BertModel(setup.model_config(**sizes or {})).train(training)
     bert.graph_replay = graph_replay
-    return Loop(setup, lengths, bert)
+    # As the trainer does. torch's AdamW takes no sparse gradient.
+    bert.embeddings.word_embeddings.sparse = setup.device.type == "cpu"
+    return Loop(setup, lengths, accelerate(bert, precision="int8") if is_int8 else bert)
 
 
 def _stock(
     setup: Setup,
     lengths: np.ndarray,
     training: bool,
+    sizes: Mapping[str, int] | None,
     attention: str = "sdpa",
     compiled: bool = False,
     keeps_memory: bool = False,
@@ -112,7 +150,7 @@ def _stock(
         setup.require_time_to_compile()
     if keeps_memory or compiled:
         keep_freed_memory()
-    bert = transformers.BertModel(setup.model_config(attn_implementation=attention))
+    bert = transformers.BertModel(setup.model_config(**sizes or {}, attn_implementation=attention))
     if compiled:
         bert.compile(dynamic=True, mode="reduce-overhead" if setup.device.type == "cuda" else None)
     return Loop(setup, lengths, bert.train(training))

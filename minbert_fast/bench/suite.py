@@ -1,6 +1,7 @@
 """Chooses the cases, and runs them."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,10 +34,13 @@ def choose_cases(results: Results, only: str = "") -> list[Case]:
     raise InputError(f'no case at size {setup.size} has "{only}" in its name; there are {subjects}')
 
 
-def run(size: str, only: str, output: Path | None) -> str:
+def run(size: str, only: str, output: Path | None, against: Sequence[str] = ()) -> str:
     """Returns the tables. After Ctrl-C or a fault, the files hold what was measured."""
     results = Results(Setup.on_this_machine(size), output)
     duels = [(case, peer) for case in choose_cases(results, only) for peer in case.peers]
+    if unknown := set(against) - (peers := dict.fromkeys(peer for _, peer in duels)).keys():
+        raise InputError(f'these cases have no peer "{min(unknown)}"; there are {"; ".join(peers)}')
+    duels = [(case, peer) for case, peer in duels if peer in against or not against]
     results.save()
     done = 0
     try:

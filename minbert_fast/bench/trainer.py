@@ -1,4 +1,4 @@
-"""The trainer's own steps, on each engine, against a bare loop over the same kernels."""
+"""The trainer's own steps, on each engine, against a bare loop of ours or a stock one."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from minbert_fast.bench import steps
 from minbert_fast.bench.case import Case, Setup, Work
@@ -32,10 +33,20 @@ def cases(setup: Setup) -> Iterator[Case]:
         if find_spec("deepspeed") or "uses_zero" not in options:
             ours = partial(_trainer, setup, lengths, **options)
             yield Case(subject, SST, ours, peers, tokens=int(lengths.sum()))
+            if setup.own_unit(is_int8=True) and options:
+                in_int8, stock = (
+                    partial(ours, is_int8=True),
+                    steps.stock_peers(setup, lengths, True),
+                )
+                yield Case(f"{subject} in int8", SST, in_int8, stock, tokens=int(lengths.sum()))
 
 
 def _trainer(
-    setup: Setup, lengths: np.ndarray, is_a_command: bool = False, uses_zero: bool = False
+    setup: Setup,
+    lengths: np.ndarray,
+    is_a_command: bool = False,
+    uses_zero: bool = False,
+    is_int8: bool = False,
 ) -> Work:
     from minbert_fast.training.loop import Trainer
     from minbert_fast.training.request import Request
@@ -46,8 +57,13 @@ def _trainer(
     assignments = ['minbert.tasks={"quora": null, "sts": null}']
     if uses_zero:
         assignments.append("zero_optimization.stage=1")
+    floating = "bf16" if setup.dtype == torch.bfloat16 else "fp32"
     request = Request(
-        data=folder, model=folder, output=Path(folder, "run"), assignments=assignments
+        precision="int8" if is_int8 else floating,
+        data=folder,
+        model=folder,
+        output=Path(folder, "run"),
+        assignments=assignments,
     )
     trainer = Trainer(resources.enter_context(request.prepared()))
     if is_a_command and setup.device.type == "cpu":

@@ -35,6 +35,9 @@ def bench(
         _Size, Option(help="quick: SST's lengths. full: every case and peer. tiny: a toy model.")
     ] = _Size.quick,
     only: Annotated[str, Option(metavar="TEXT", help="The cases with TEXT in their names.")] = "",
+    against: Annotated[
+        list[str] | None, Option(metavar="PEER", help="Only the peer of this name. Repeatable.")
+    ] = None,
     output: Annotated[
         Path | None,
         Option(metavar="DIR", help="For bench.json and bench.png. Default: a new folder in runs/."),
@@ -43,4 +46,4 @@ def bench(
     """Time the kernels and whole steps beside their peers."""
     from minbert_fast.bench.suite import run
 
-    print(run(size.value, only, output))
+    print(run(size.value, only, output, against or ()))

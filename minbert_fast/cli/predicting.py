@@ -23,11 +23,14 @@ from minbert_fast.storing import as_json
 class _Precision(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
+    int8 = "int8"
 
 
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder.")]
 _Task = Annotated[str | None, Option(metavar="NAME", help="Default: the model's only task.")]
-_PrecisionFlag = Annotated[_Precision, Option(help="bf16 is faster where the hardware has it.")]
+_PrecisionFlag = Annotated[
+    _Precision, Option(help="int8 is faster on a CPU, and bf16 where the hardware has it.")
+]
 
 
 @one_line_errors()

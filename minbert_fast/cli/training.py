@@ -57,7 +57,7 @@ def train(
         int | None, Option(metavar="N", help="Examples in a step, over all ranks. Default: 32.")
     ] = None,
     precision: Annotated[
-        str | None, Option(metavar="NAME", help="auto, fp32, bf16 or fp16. Default: auto.")
+        str | None, Option(metavar="NAME", help="auto, fp32, bf16, fp16 or int8. Default: auto.")
     ] = None,
     max_steps: Annotated[
         int | None, Option(metavar="N", help="Train for N steps; the schedule is fitted to them.")

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from minbert_fast import ops
 from minbert_fast.encoder.onlookers import Onlookers
+from minbert_fast.errors import warn_fallback
 from minbert_fast.families.family import Family
 from minbert_fast.families.views import Branch, Embeddings, Encoder, Layer
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
-from minbert_fast.ops._linear import linear
+from minbert_fast.ops._linear import feed_forward, linear
+
+_Lookup = tuple[Tensor, Tensor, int | None]  # Ids, their table, and its row for padding.
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,16 @@ def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -
 
 def embed(embeddings: Embeddings, tokens: PackedTokens, words: Tensor | None = None) -> Tensor:
     """`words` stands in for the word table."""
-    word, position, norm = embeddings.words, embeddings.positions, embeddings.norm
-    table, padding = (word.weight, word.padding_idx) if words is None else (words, None)
-    types = embeddings.types.weight if embeddings.types else torch.zeros_like(position.weight[:1])
+    word = _lookup(embeddings.words, tokens.ids) if words is None else (tokens.ids, words, None)
+    position = _lookup(embeddings.positions, tokens.positions)
+    if embeddings.types is None:
+        kind: _Lookup = tokens.types, torch.zeros_like(embeddings.positions.weight[:1]), None
+    else:
+        kind = _lookup(embeddings.types, tokens.types)
+    ids, tables, padding = zip(word, kind, position, strict=True)
+    norm, rate = embeddings.norm, _rate(embeddings.dropout)
     return ops.embedding_layer_norm(
-        (tokens.ids, tokens.types, tokens.positions),
-        (table, types, position.weight),
-        norm.weight,
-        norm.bias,
-        eps=norm.eps,
-        dropout=_rate(embeddings.dropout),
-        padding_idx=(padding, None, position.padding_idx),
+        ids, tables, norm.weight, norm.bias, eps=norm.eps, dropout=rate, padding_idx=padding
     )
 
 
@@ -87,19 +89,26 @@ def unsupported_reason(family: Family, config: Any) -> str | None:
     return None
 
 
+def _lookup(table: nn.Embedding, ids: Tensor) -> _Lookup:
+    if not (table.sparse and torch.is_grad_enabled()):
+        return ids, table.weight, table.padding_idx
+    # The kernel gets a table of the rows in use, and torch makes their gradient a sparse one.
+    used, slots = ids.unique(return_inverse=True)
+    return slots, F.embedding(used, table.weight, table.padding_idx, sparse=True), None
+
+
 def _post_norm_block(layer: Layer, x: Tensor, tokens: PackedTokens, rows: Tensor | None) -> Tensor:
+    first, second = layer.attention_branch, layer.feed_forward_branch
     context, x = _only(rows, _attend(layer, x, tokens), x)
-    x = _add_and_norm(layer.attention_branch, context, residual=x)
-    hidden = ops.bias_gelu(*_product_and_bias(layer.expansion, x))
-    return _add_and_norm(layer.feed_forward_branch, hidden, residual=x)
+    x = _add_and_norm(first, *_product_and_bias(layer, first.dense, context), residual=x)
+    return _add_and_norm(second, *_feed_forward(layer, x), residual=x)
 
 
 def _pre_norm_block(layer: Layer, x: Tensor, tokens: PackedTokens, rows: Tensor | None) -> Tensor:
     first, second = layer.attention_branch, layer.feed_forward_branch
     context, x = _only(rows, _attend(layer, _norm(first.norm, x), tokens), x)
-    x = _add(first, context, residual=x)
-    hidden = ops.bias_gelu(*_product_and_bias(layer.expansion, _norm(second.norm, x)))
-    return _add(second, hidden, residual=x)
+    x = _add(first, *_product_and_bias(layer, first.dense, context), residual=x)
+    return _add(second, *_feed_forward(layer, _norm(second.norm, x)), residual=x)
 
 
 def _only(rows: Tensor | None, context: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +119,7 @@ def _only(rows: Tensor | None, context: Tensor, x: Tensor) -> tuple[Tensor, Tens
 
 
 def _attend(layer: Layer, x: Tensor, tokens: PackedTokens) -> Tensor:
-    attention, qkv = layer.attention, _project(layer.query_key_value, x)
+    attention, qkv = layer.attention, _project(layer, layer.query_key_value, x)
     qkv = qkv.unflatten(1, (3, -1, attention.attention_head_size))  # Heads may have been pruned.
     rate = attention.dropout.p if attention.training else 0.0
     if tokens.onlookers is None:
@@ -119,34 +128,45 @@ def _attend(layer: Layer, x: Tensor, tokens: PackedTokens) -> Tensor:
     return torch.cat([context, tokens.onlookers.attend(qkv, rate)]).flatten(1)
 
 
-def _project(parts: Sequence[nn.Module], x: Tensor) -> Tensor:
-    """The layers' outputs side by side. One that is not an `nn.Linear` is LoRA's, and is called."""
+def _project(layer: Layer, parts: Sequence[nn.Module], x: Tensor) -> Tensor:
+    """The parts' outputs side by side."""
     plain = [part for part in parts if isinstance(part, nn.Linear)]
     if len(plain) == len(parts):
-        return linear(x, [part.weight for part in plain], [part.bias for part in plain])
-    return torch.cat([_project([p], x) if isinstance(p, nn.Linear) else p(x) for p in parts], 1)
+        return linear(x, [p.weight for p in plain], [p.bias for p in plain], layer.is_int8)
+    outputs = [_project(layer, [p], x) if p in plain else _adapted(layer, p, x) for p in parts]
+    return torch.cat(outputs, 1)
 
 
-def _product_and_bias(dense: nn.Linear, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Their sum is the layer's output. The next kernel adds them."""
+def _product_and_bias(layer: Layer, dense: nn.Linear, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Their sum is dense's output. The next kernel adds them."""
     if isinstance(dense, nn.Linear):
-        return linear(x, [dense.weight]), dense.bias
-    return dense(x), torch.zeros_like(dense.bias)
+        return linear(x, [dense.weight], int8=layer.is_int8), dense.bias
+    return _adapted(layer, dense, x), torch.zeros_like(dense.bias)
 
 
-def _add_and_norm(branch: Branch, x: Tensor, residual: Tensor) -> Tensor:
-    return ops.add_layer_norm(
-        *_product_and_bias(branch.dense, x),
-        residual,
-        branch.norm.weight,
-        branch.norm.bias,
-        eps=branch.norm.eps,
-        dropout=_rate(branch.dropout),
-    )
+def _feed_forward(layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_product_and_bias`."""
+    first, second = layer.expansion, layer.feed_forward_branch.dense
+    if isinstance(first, nn.Linear) and isinstance(second, nn.Linear):
+        return feed_forward(x, first.weight, first.bias, second.weight, layer.is_int8), second.bias
+    return _product_and_bias(layer, second, ops.bias_gelu(*_product_and_bias(layer, first, x)))
 
 
-def _add(branch: Branch, x: Tensor, residual: Tensor) -> Tensor:
-    return residual + F.dropout(_project([branch.dense], x), _rate(branch.dropout))
+def _adapted(layer: Layer, lora: Any, x: Tensor) -> Tensor:
+    """A part that is not an `nn.Linear` is LoRA's wrapper of one, and is called."""
+    if not layer.is_int8:
+        return lora(x)
+    warn_fallback("the linear layers that LoRA wraps multiply in floating point, and not in int8")
+    return lora(x.to(lora.weight.dtype))
+
+
+def _add_and_norm(branch: Branch, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+    norm, rate = branch.norm, _rate(branch.dropout)
+    return ops.add_layer_norm(x, bias, residual, norm.weight, norm.bias, eps=norm.eps, dropout=rate)
+
+
+def _add(branch: Branch, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+    return residual + F.dropout(x + bias, _rate(branch.dropout))
 
 
 def _norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ def _pack(
         fallback.warn_of_stock(reason)
         return None
 
-    encoder = family.view(model)
+    encoder = families.view(model)
     keeps_states = fallback.option(model, options, "output_hidden_states")
     only_first = not keeps_states and _reads_only_first_tokens(encoder, reads)
     read = torch.full_like(real, bool(getattr(model, "exact_padding", False)) and not only_first)

@@ -135,8 +135,10 @@ def _leaf_reason(name: str, module: Any, leaf: Leaf) -> str | None:
         return _is_another_class(name, module)
     if reason := _code_reason(name, module):
         return reason
-    if leaf is Leaf.TABLE and (module.sparse or module.max_norm or module.scale_grad_by_freq):
-        return f"{name} sets sparse, max_norm or scale_grad_by_freq"
+    if leaf is Leaf.TABLE and (module.max_norm or module.scale_grad_by_freq):
+        return f"{name} sets max_norm or scale_grad_by_freq"
+    if leaf is Leaf.TABLE and module.sparse and not module.weight.is_cpu:
+        return f"{name} sets sparse, and is not on a CPU"
     if leaf in (Leaf.LINEAR, Leaf.NORM) and module.bias is None:
         return f"{name} has no bias"
     for key, tensor in torch_internals.parameters_of(module).items():

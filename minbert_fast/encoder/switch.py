@@ -18,6 +18,8 @@ from minbert_fast import families
 from minbert_fast.encoder import padded, readers, structure
 from minbert_fast.encoder.model import BertModel
 from minbert_fast.errors import InputError, warn_fallback
+from minbert_fast.families.views import INT8
+from minbert_fast.ops._linear import check_int8_runs
 
 Model = TypeVar("Model")
 
@@ -34,12 +36,22 @@ class _Role(Enum):
 _HEADS = (_Role.SENTENCE_HEAD, _Role.TOKEN_HEAD)
 
 
-def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
+def accelerate(
+    model: Model, *, exact_padding: bool | None = None, precision: str | None = None
+) -> Model:
     """Speeds up every BERT, RoBERTa and XLM-R in `model`, in place, and returns `model`.
 
     Hidden states at padded positions are computed wherever a module in `model` may read them, and
     are otherwise zero. `exact_padding=True` always computes them, and `False` never asks who reads.
+
+    `precision="int8"` multiplies the encoders' linear layers in int8, on a CPU. Their weights stay
+    as they are. `"auto"` goes back to floating point, in the model's dtype or autocast's.
     """
+    if precision not in (None, "auto", "int8"):
+        raise InputError(
+            f'precision is {precision!r}; expected "int8", or "auto" for floating point, which '
+            "follows the model's dtype and torch.autocast"
+        )
     root = _root(model)
     found = list(_encoders(root, [] if root is model else [model]))
     if not found:
@@ -47,11 +59,15 @@ def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
     for encoder, _ in found:
         if _overrides_forward(encoder) and not _is_packed(encoder):
             raise InputError(f"cannot accelerate {type(encoder).__name__}: it has its own forward")
+        if precision == "int8":
+            check_int8_runs(encoder.device)
     for encoder, holders in found:
         if not _is_packed(encoder):
             if "forward" in vars(encoder):
                 warn_fallback(f"accelerate has no effect: {_describe(encoder)}.forward is wrapped")
             _switch(encoder)
+        if precision is not None:
+            setattr(encoder, INT8, precision == "int8")
         reader = _possible_reader(holders)
         if holders and _role(holders[-1]) in _HEADS and not _overrides_forward(holders[-1]):
             _switch(holders[-1])
@@ -66,6 +82,7 @@ def accelerate(model: Model, *, exact_padding: bool | None = None) -> Model:
 def restore(model: Model) -> Model:
     """Undoes `accelerate`, in place, and returns `model`."""
     for module in _root(model).modules():
+        vars(module).pop(INT8, None)
         if _is_switched(module):
             module.__class__ = type(module).__bases__[0]
             vars(module).pop("exact_padding", None)

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+# An attribute of transformers' model, which sets `is_int8` in each layer's view.
+INT8 = "_minbert_int8"
+
 
 class SelfAttention(Protocol):
     """What transformers' attention modules have in common."""
@@ -54,6 +57,7 @@ class Layer(NamedTuple):
     expansion: nn.Linear
     feed_forward_branch: Branch
     is_pre_norm: bool = False
+    is_int8: bool = False  # Whether its linear layers multiply in int8.
 
 
 class Encoder(NamedTuple):

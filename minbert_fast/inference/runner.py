@@ -19,13 +19,14 @@ from minbert_fast.inference.loading import load_model
 from minbert_fast.kinds.head import Encoded, Model
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import RunningScore
+from minbert_fast.ops._linear import check_int8_runs
 
 Item = TypeVar("Item")
 Texts = Sequence[str]  # Of one example.
 Numbered = tuple[int, Texts]  # With its line in a file, or its index in a list.
 
 _CHUNK = 512
-_PRECISIONS = ("fp32", "bf16")
+_PRECISIONS = ("fp32", "bf16", "int8")
 
 
 class Answers(NamedTuple):
@@ -42,10 +43,13 @@ def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
 class Runner:
     def __init__(self, folder: Path, device: torch.device | str | None, precision: str) -> None:
         if precision not in _PRECISIONS:
-            raise InputError(f"precision is {precision!r}; expected {' or '.join(_PRECISIONS)}")
+            raise InputError(f"precision is {precision!r}; expected fp32, bf16 or int8")
         self.saved = load_model(folder.expanduser())
         self.model = self.saved.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._is_bf16 = precision == "bf16"
+        if precision == "int8":
+            check_int8_runs(self.model.device)
+            self.model.use_int8()
         self.cut = Tally()  # The examples that were too long, by the numbers given for them.
 
     @property

@@ -6,7 +6,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast import families
@@ -14,9 +13,10 @@ from minbert_fast.data.tokens import Sequences, join
 from minbert_fast.encoder.graphs import encode
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.families.family import Family
-from minbert_fast.families.views import Encoder
+from minbert_fast.families.views import INT8, Encoder
 from minbert_fast.model.packing import pack
 from minbert_fast.model.pooling import POOLINGS
+from minbert_fast.ops._linear import linear
 
 
 def is_built_in(part: Any) -> bool:
@@ -45,7 +45,7 @@ class WordPredictor(nn.Module):
         self.transform, self.bias = transform, nn.Parameter(bias)
 
     def forward(self, states: Tensor, word_table: Tensor) -> Tensor:
-        return F.linear(self.transform(states), word_table, self.bias).float()
+        return linear(self.transform(states), [word_table], [self.bias]).float()
 
 
 class MultitaskModel(nn.Module, Generic[Spec]):
@@ -69,6 +69,10 @@ class MultitaskModel(nn.Module, Generic[Spec]):
     @property
     def encoder(self) -> Encoder:
         return families.view(self.bert)
+
+    def use_int8(self, is_used: bool = True) -> None:
+        """For the encoder's linear layers."""
+        setattr(self.bert, INT8, is_used)
 
     def send(self, values: np.ndarray) -> Tensor:
         """To the model's device. A blocking copy would wait for all the work before it."""

@@ -1,4 +1,4 @@
-"""The encoder's linear layers: torch's products, or ours where a processor suits them."""
+"""The encoder's linear layers, in floating point or int8, with the GELU between two of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,73 +7,100 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.ops import backend, memory, modes, native, torch_internals
-from minbert_fast.ops.cpu.product import multiply, operand
+from minbert_fast.errors import InputError, warn_fallback
+from minbert_fast.ops import backend, memory, modes
+from minbert_fast.ops._gelu import bias_gelu
+from minbert_fast.ops.cpu.product import Operand
+from minbert_fast.ops.products import has_own_products, multiply
 from minbert_fast.ops.registration import op
 
+_FLOATS = backend.DTYPES["cpu"]
 
-def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Tensor:
-    """Up to three layers that read the same x: [tokens, width], with their outputs side by side."""
+
+def linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = (), int8: bool = False
+) -> Tensor:
+    """Up to three layers that read the same x: [tokens, width], with their outputs side by side.
+
+    In int8 the result is bf16, whose rounding is far below int8's own.
+    """
     # Joined anew each time: ZeRO's writes leave no trace on a tensor, so a copy would go stale.
     bias = torch.cat(list(biases)) if biases else None
-    precision = _our_precision(x, weights)
+    precision = _our_precision(x, weights, int8)
     if precision is None:
         return F.linear(x, weights[0] if len(weights) == 1 else torch.cat(list(weights)), bias)
-    parts = [weight.contiguous() for weight in weights] + [None] * (3 - len(weights))
-    return _forward(x.contiguous(), precision, None if bias is None else bias.float(), *parts)
+    return _ours(x, precision, bias, weights)
 
 
-@torch.compiler.assume_constant_result
-def has_own_products(precision: torch.dtype) -> bool:
-    """Whether ours run here, and beat torch's."""
-    library, has_bf16 = native.cpu_library(), torch_internals.has_avx512_bf16()
-    # With AMX, torch's have a faster unit.
-    if not hasattr(library, "minbert_product") or torch_internals.has_amx():
-        return False
-    if native.active_isa() == "avx512":
-        return precision == torch.bfloat16 and has_bf16
-    if precision == torch.bfloat16:
-        return not has_bf16
-    # In fp32 torch calls MKL, which is tuned for Intel's processors.
-    return bool(library.minbert_is_amd())
+def feed_forward(
+    x: Tensor, first: Tensor, bias: Tensor, second: Tensor, int8: bool = False
+) -> Tensor:
+    """gelu(x first^T + bias) second^T."""
+    precision = _our_precision(x, [first], int8)
+    if precision is None or not has_own_products(precision) or bias.shape != first.shape[:1]:
+        return linear(bias_gelu(linear(x, [first], int8=int8), bias), [second], int8=int8)
+    z = _ours(x, precision, bias, [first])
+    if _our_precision(z, [second], int8) != precision:
+        return linear(F.gelu(z), [second], int8=int8)
+    # Our product applies GELU as it reads z, so the layer's largest activation is never stored.
+    return _ours(z, precision, None, [second], activated=True)
 
 
-def _our_precision(x: Tensor, weights: Sequence[Tensor]) -> torch.dtype | None:
+def check_int8_runs(device: torch.device) -> None:
+    if device.type != "cpu":
+        raise InputError(
+            f"int8 runs only on a CPU, and this model is on {device.type}; use bf16 or fp16 there"
+        )
+
+
+def _our_precision(x: Tensor, weights: Sequence[Tensor], int8: bool) -> torch.dtype | None:
     """None where `F.linear` is to run."""
-    if not x.is_cpu or x.numel() == 0:
-        return None
-    first, is_cast = weights[0], torch.is_autocast_enabled("cpu")
-    precision = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+    if int8:
+        check_int8_runs(x.device)
     # Shapes and types that do not fit go to torch, which names the fault.
-    expected = (first.shape[0], x.shape[1]), first.dtype if is_cast else precision
-    fits = first.shape[0] > 0 and all((w.shape, w.dtype) == expected for w in weights)
-    if not fits or precision not in (torch.float32, torch.bfloat16):
+    if not x.is_cpu or x.numel() == 0 or not _fit(x, weights):
+        return None
+    if int8:
+        return torch.int8 if _takes_int8(x, *weights) else None
+    is_cast, stored = torch.is_autocast_enabled("cpu"), weights[0].dtype
+    precision = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+    if precision not in _FLOATS or not (is_cast or stored == precision):
         return None
     if backend.name_for(x, *weights) != backend.CPU:
         return None
-    is_plain = precision == x.dtype == first.dtype == torch.float32
+    is_plain = precision == x.dtype == stored == torch.float32
     return precision if is_plain or has_own_products(precision) else None
 
 
-def _product(
-    left: Tensor,
-    right: Sequence[Tensor],
+def _fit(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    first = weights[0]
+    expected = (first.shape[0], x.shape[1]), first.dtype, x.device
+    return first.shape[0] > 0 and all((w.shape, w.dtype, w.device) == expected for w in weights)
+
+
+def _takes_int8(*tensors: Tensor) -> bool:
+    others = [modes.describe(x) for x in tensors if not modes.is_plain_or_traced(x)]
+    return _int8_runs_on(*others, *(str(x.dtype) for x in tensors if x.dtype not in _FLOATS))
+
+
+@torch.compiler.assume_constant_result
+def _int8_runs_on(*other_kinds: str) -> bool:
+    reason = f"it was given {other_kinds[0]}" if other_kinds else modes.transform_reason()
+    if reason:
+        warn_fallback(f"multiplying in floating point and not in int8, because {reason}")
+    return reason is None
+
+
+def _ours(
+    x: Tensor,
     precision: torch.dtype,
-    out: Tensor,
-    bias: Tensor | None = None,
-    transposed: tuple[bool, bool] = (False, False),
+    bias: Tensor | None,
+    weights: Sequence[Tensor],
+    activated: bool = False,
 ) -> Tensor:
-    """out = left right^T + bias, where `right`'s parts are stacked."""
-    if has_own_products(precision):
-        first = operand([left], precision, transposed[0])
-        return multiply(first, operand(right, precision, transposed[1]), out, bias)
-    # torch's own, but into kept memory: `F.linear` would fault each output in afresh.
-    joined = right[0]
-    if len(right) > 1:
-        shape = len(right) * len(joined), joined.shape[1]
-        joined = torch.cat(list(right), out=memory.empty(joined, shape))
-    a, b = left.T if transposed[0] else left, joined if transposed[1] else joined.T
-    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    parts = [weight.contiguous() for weight in weights] + [None] * (3 - len(weights))
+    bias = None if bias is None else bias.float().contiguous()
+    return _forward(x.contiguous(), precision, activated, bias, *parts)
 
 
 def _given(*parts: Tensor | None) -> list[Tensor]:
@@ -81,21 +108,24 @@ def _given(*parts: Tensor | None) -> list[Tensor]:
 
 
 def _allocate(x: Tensor, precision: torch.dtype, weights: list[Tensor]) -> Tensor:
-    return memory.empty(x, (x.shape[0], len(weights) * weights[0].shape[0]), precision)
+    dtype = torch.bfloat16 if precision == torch.int8 else precision
+    return memory.empty(x, (x.shape[0], len(weights) * weights[0].shape[0]), dtype)
 
 
 # Not a list of weights: autograd would not look inside it.
-@op("linear", lambda x, precision, _, *parts: _allocate(x, precision, _given(*parts)))
+@op("linear", lambda x, precision, _, __, *parts: _allocate(x, precision, _given(*parts)))
 def _forward(
     x: Tensor,
     precision: torch.dtype,
+    activated: bool,
     bias: Tensor | None,
     first: Tensor,
     second: Tensor | None,
     third: Tensor | None,
 ) -> Tensor:
     weights = _given(first, second, third)
-    return _product(x, weights, precision, _allocate(x, precision, weights), bias)
+    out = _allocate(x, precision, weights)
+    return multiply(Operand([x], activated=activated), Operand(weights), precision, out, bias)
 
 
 def _few_rows_in_use(grad: Tensor) -> Tensor | None:
@@ -107,66 +137,87 @@ def _few_rows_in_use(grad: Tensor) -> Tensor | None:
     return rows if 0 < 2 * len(rows) <= len(grad) else None
 
 
-def _allocate_input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return memory.empty(grad, (grad.shape[0], weights[0].shape[1]), dtype)
+def _allocate_gradients(
+    grad: Tensor, x: Tensor | None, weights: list[Tensor], x_dtype: torch.dtype | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    """An op cannot return None, so a gradient that is not wanted is empty."""
+    (tokens, outputs), width = grad.shape, weights[0].shape[1]
+    return (
+        memory.empty(grad, (0 if x_dtype is None else tokens, width), x_dtype),
+        memory.empty(grad, (0 if x is None else outputs, width), weights[0].dtype),
+    )
 
 
-@op("linear_input_backward", _allocate_input_gradient)
-def _input_gradient(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    out = _allocate_input_gradient(grad, weights, dtype)
-    if (rows := _few_rows_in_use(grad)) is None:
-        return _product(grad, weights, grad.dtype, out, transposed=(False, True))
-    few = _allocate_input_gradient(grad := grad.index_select(0, rows), weights, dtype)
-    _product(grad, weights, grad.dtype, few, transposed=(False, True))
-    return out.zero_().index_copy_(0, rows, few)
+@op("linear_backward", _allocate_gradients)
+def _backward(
+    grad: Tensor,
+    x: Tensor | None,
+    weights: list[Tensor],
+    x_dtype: torch.dtype | None,
+    precision: torch.dtype,
+    activated: bool,
+    gelu_inputs: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The input's gradient unless `x_dtype` is None, and the stacked weights' unless `x` is."""
+    grad_x, grad_weights = _allocate_gradients(grad, x, weights, x_dtype)
+    rows, written = _few_rows_in_use(grad), grad_x
+    if rows is not None:
+        grad, written = grad[rows], grad_x.new_empty(len(rows), grad_x.shape[1])
+        x, gelu_inputs = (None if each is None else each[rows] for each in (x, gelu_inputs))
+    if x is not None:
+        left, right = Operand([grad], True), Operand([x], True, activated)
+        multiply(left, right, precision, grad_weights, is_weight_gradient=True)
+    if x_dtype is not None:
+        left, right = Operand([grad]), Operand(weights, True)
+        multiply(left, right, precision, written, gelu_inputs=gelu_inputs)
+        if rows is not None:
+            grad_x.zero_().index_copy_(0, rows, written)
+    return grad_x, grad_weights
 
 
-def _allocate_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return memory.empty(x, (grad.shape[1], x.shape[1]), dtype)
-
-
-@op("linear_weight_backward", _allocate_weight_gradient)
-def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    out = _allocate_weight_gradient(grad, x, dtype)
-    if (rows := _few_rows_in_use(grad)) is not None:
-        grad, x = grad.index_select(0, rows), x.index_select(0, rows)
-    return _product(grad, [x], grad.dtype, out, transposed=(True, True))
-
-
-def _input_gradient_in_torch(grad: Tensor, weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return (grad @ torch.cat(weights).to(grad.dtype)).to(dtype)
-
-
-def _weight_gradient_in_torch(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return (grad.T @ x.to(grad.dtype)).to(dtype)
+def _backward_in_torch(
+    grad: Tensor,
+    x: Tensor | None,
+    weights: list[Tensor],
+    x_dtype: torch.dtype | None,
+    _: torch.dtype,
+    activated: bool,
+    gelu_inputs: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    grad_x = (grad @ torch.cat(weights).to(grad.dtype)).to(x_dtype)
+    if gelu_inputs is not None:
+        grad_x = torch.ops.aten.gelu_backward(grad_x, gelu_inputs)
+    if x is None:
+        return grad_x, None
+    return grad_x, (grad.T @ (F.gelu(x) if activated else x).to(grad.dtype)).to(weights[0].dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, _, *parts = inputs
+    x, ctx.precision, ctx.activated, _, *parts = inputs
     weights = _given(*parts)
-    # Only the weights' gradient reads x.
-    ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, *weights)
-    ctx.x_dtype = x.dtype
+    ctx.x_dtype, ctx.weights_learn = x.dtype, any(weight.requires_grad for weight in weights)
+    ctx.save_for_backward(x if ctx.weights_learn or ctx.activated else None, *weights)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (x, *weights), grad = ctx.saved_tensors, grad.contiguous()
-    x_learns, _, bias_learns = ctx.needs_input_grad[:3]
-    of_input: Any = _input_gradient
-    of_weights: Any = _weight_gradient
-    if modes.needs_torch_gradient(grad):
-        of_input, of_weights = _input_gradient_in_torch, _weight_gradient_in_torch
-    grad_weights: Sequence[Tensor] = ()
-    if x is not None:
-        joined = of_weights(grad, x, weights[0].dtype)
-        grad_weights = joined.chunk(len(weights)) if len(weights) > 1 else [joined]
-    return (
-        of_input(grad, weights, ctx.x_dtype) if x_learns else None,
-        None,
-        grad.sum(0).float() if bias_learns else None,
-        *grad_weights,
-        *[None] * (3 - len(grad_weights)),
+    x_learns, _, _, bias_learns = ctx.needs_input_grad[:4]
+    backward: Any = _backward_in_torch if modes.needs_torch_gradient(grad) else _backward
+    grad_x, stacked = backward(
+        grad,
+        x if ctx.weights_learn else None,
+        weights,
+        ctx.x_dtype if x_learns else None,
+        ctx.precision,
+        ctx.activated,
+        x if ctx.activated else None,
     )
+    grad_weights: Sequence[Tensor] = ()
+    if ctx.weights_learn:
+        grad_weights = stacked.chunk(len(weights)) if len(weights) > 1 else [stacked]
+    grad_bias = grad.sum(0).float() if bias_learns else None
+    absent = [None] * (3 - len(grad_weights))
+    return grad_x if x_learns else None, None, None, grad_bias, *grad_weights, *absent
 
 
 _forward.set_gradient(_save, _differentiate)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-VERSION = 1  # kAbiVersion, in csrc/common/abi.h.
+VERSION = 2  # kAbiVersion, in csrc/common/abi.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+# The bits of minbert_features, in csrc/cpu/features.cpp.
+FEATURES = ("amd", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx", "arm_dot")
 
 
 def _struct(name: str, **fields: Any) -> Any:
@@ -29,7 +31,18 @@ Operand = _struct(
     rows=c_int64,
     columns=c_int64,
     transposed=c_int32,
+    activated=c_int32,
+    spared=c_int32,
     precision=c_int32,
+)
+Output = _struct(
+    "Output",
+    array=Array,
+    bias=c_void_p,
+    gelu_inputs=Array,
+    rows=c_int64,
+    columns=c_int64,
+    measured=c_int32,
 )
 AdamWTensor = _struct(
     "AdamWTensor",
@@ -54,8 +67,8 @@ AdamWTensor = _struct(
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "abi_version": (c_int32,),
     "share_threads": (None, c_void_p),
-    "widest_vector_bits": (c_int32,),
-    "is_amd": (c_int32,),
+    "features": (c_int32,),
+    "request_amx": (c_int32,),
     "attention_forward": (None, Sequences, Array, Dropout, Array, c_void_p),
     "attention_backward": (None, Sequences, Array, Array, Array, c_void_p, Dropout, Array),
     "bias_gelu_forward": (None, Rows, Array, Array, Array),
@@ -65,9 +78,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "embedding_forward": (None, Rows, Embeddings, Norm, Dropout, Array),
     "embedding_backward": (None, Rows, Array, Embeddings, Norm, Dropout, c_void_p, c_void_p),
     "product_workspace_bytes": (c_int64, Operand),
-    "product": (None, Operand, Operand, c_void_p, Array, c_void_p, c_int64),
+    "product": (c_double, Operand, Operand, Output, c_void_p, c_int64),
     "spin_dot_products": (c_int64, c_int64),
     "adamw": (None, ctypes.POINTER(AdamWTensor), c_int64, c_float),
+    "adamw_rows": (None, AdamWTensor, c_int64, c_void_p, c_void_p, c_float),
     "sum_of_squares": (c_double, ctypes.POINTER(SizedArray), c_int64),
     "cuda_probe": (c_char_p,),
     "cuda_adamw": (c_char_p, ctypes.POINTER(AdamWTensor), c_int64, c_void_p, c_void_p),

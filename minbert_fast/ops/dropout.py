@@ -25,9 +25,9 @@ def threshold_and_scale(rate: float) -> tuple[int, float]:
 
 def keep_mask(seed: Tensor, rate: float, rows: Tensor, width: int) -> Tensor:
     """rows: int64 row numbers of any shape. Returns bool [*rows.shape, width]."""
-    keys = _scramble(_scramble(rows + (seed & _LOW_32)) ^ (seed >> 32))
+    keys = scramble(scramble(rows + (seed & _LOW_32)) ^ (seed >> 32))
     columns = torch.arange(width, device=rows.device)
-    bits = _scramble(keys[..., None] + columns * 0x9E3779B9)
+    bits = scramble(keys[..., None] + columns * 0x9E3779B9)
     return bits >> 8 >= threshold_and_scale(rate)[0]
 
 
@@ -39,7 +39,7 @@ def reference(x: Tensor, rate: float, seed: Tensor | None, rows: Tensor | None =
     return x * keep_mask(seed, rate, rows, x.shape[-1]) * threshold_and_scale(rate)[1]
 
 
-def _scramble(x: Tensor) -> Tensor:
+def scramble(x: Tensor) -> Tensor:
     x = x & _LOW_32
     x = (x ^ (x >> 16)) * 0x85EBCA6B & _LOW_32
     x = (x ^ (x >> 13)) * 0xC2B2AE35 & _LOW_32

@@ -14,8 +14,6 @@ import minbert_fast
 from minbert_fast.errors import InputError
 from minbert_fast.ops import abi, modes, torch_internals
 
-_VECTOR_BITS = {"avx512": 512, "avx2": 256, "portable": 0}
-
 
 class Unavailable(RuntimeError):
     """A library was not built, or cannot run here."""
@@ -40,10 +38,16 @@ def array(tensor: Tensor | None) -> Any:
     return abi.Array(pointer(tensor, tensor.dtype), abi.DTYPE_CODES[tensor.dtype])
 
 
+@cache
+def features() -> frozenset[str]:
+    """Those of `abi.FEATURES` that this processor has."""
+    bits = _load_cpu("portable").minbert_features()
+    return frozenset(name for bit, name in enumerate(abi.FEATURES) if bits >> bit & 1)
+
+
 def runnable_isas() -> list[str]:
     """The instruction sets that this processor has, widest first."""
-    widest = _load_cpu("portable").minbert_widest_vector_bits()
-    return [isa for isa, bits in _VECTOR_BITS.items() if bits <= widest]
+    return [isa for isa in ("avx512", "avx2") if isa in features()] + ["portable"]
 
 
 def active_isa() -> str:
@@ -72,8 +76,19 @@ def _choose_isa(forced: str) -> str:
 
 
 @cache
+def product_library(precision: str, unit: str) -> ctypes.CDLL:
+    if unit == "amx" and not _load_cpu("portable").minbert_request_amx():
+        raise Unavailable("the system does not let this process use AMX")
+    return _load_threaded(f"product_{precision}_{unit}", "the compiler that built it is too old")
+
+
+@cache
 def _load_cpu(isa: str) -> ctypes.CDLL:
-    library = _load(f"cpu_{isa}", if_absent="the C++ kernels are not built; run `make install`")
+    return _load_threaded(f"cpu_{isa}", "the C++ kernels are not built; run `make install`")
+
+
+def _load_threaded(name: str, if_absent: str) -> ctypes.CDLL:
+    library = _load(name, if_absent)
     library.minbert_share_threads(torch_internals.parallel_for())
     return library
 

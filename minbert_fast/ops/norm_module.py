@@ -17,7 +17,8 @@ from minbert_fast.ops.rows import MAX_NORM_WIDTH
 class FusedLayerNorm(nn.LayerNorm):
     """Takes the arguments and the state dict of Apex's `FusedLayerNorm`, on a CPU or a GPU.
 
-    The result has the input's dtype. `memory_efficient` has no effect.
+    The result has the input's dtype. `memory_efficient` has no effect. On a CPU it calls torch's
+    kernel, which is the faster one when there is nothing to fuse.
     """
 
     def __init__(
@@ -39,9 +40,17 @@ class FusedLayerNorm(nn.LayerNorm):
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
     def _takes_kernel(self, input: Tensor) -> bool:
+        if type(input) is Tensor and input.is_cpu and self._suits_torch(input):
+            return False
         tensors = [each for each in (input, self.weight, self.bias) if each is not None]
         others = [modes.describe(each) for each in tensors if not modes.is_plain(each)]
         return _takes_kernel(math.prod(self.normalized_shape), *others)
+
+    def _suits_torch(self, input: Tensor) -> bool:
+        shape, weight = self.normalized_shape, self.weight
+        stored = input.dtype if weight is None else weight.dtype
+        is_autocast_pair = stored == torch.float32 and input.dtype == torch.bfloat16
+        return (stored == input.dtype or is_autocast_pair) and input.shape[-len(shape) :] == shape
 
     def _by_kernel(self, input: Tensor) -> Tensor:
         shape, width = self.normalized_shape, math.prod(self.normalized_shape)

@@ -13,7 +13,7 @@ import torch
 
 from minbert_fast.ops import torch_internals
 
-_PLAIN = {torch.Tensor, torch.nn.Parameter, torch.dtype, NoneType, int, float, str, list}
+_PLAIN = {torch.Tensor, torch.nn.Parameter, torch.dtype, NoneType, bool, int, float, str, list}
 
 
 class Op:

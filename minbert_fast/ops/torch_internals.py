@@ -77,3 +77,8 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return tensor._version

@@ -20,6 +20,7 @@ class FusedAdamW(torch.optim.AdamW):
     A 16-bit parameter gets an fp32 master weight and fp32 moments, so small updates are not lost.
     `max_grad_norm` clips by the norm over all groups, as `clip_grad_norm_` would, but leaves
     `.grad` as it is. `foreach` and `fused` choose among torch's implementations, and do nothing.
+    A sparse gradient gives the dense one's result, with less work on a CPU.
     """
 
     def __init__(
@@ -148,8 +149,7 @@ class FusedAdamW(torch.optim.AdamW):
     def _checked_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         """Creates what is missing, and checks the rest, as the kernels take raw pointers."""
         grad = param.grad
-        if grad is None or grad.is_sparse:
-            raise RuntimeError("FusedAdamW needs dense gradients; use torch.optim.SparseAdam")
+        assert grad is not None
         state = self.state[param]
         if not isinstance(state.get("step"), Tensor):
             state["step"] = _step_count(state.get("step", 0))

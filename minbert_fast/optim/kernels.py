@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw as torch_adamw
 from minbert_fast.errors import warn_fallback
 from minbert_fast.ops import abi, backend, modes, native
 from minbert_fast.ops.rows import widened
+from minbert_fast.optim import sparse
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 STATE_TENSORS = (*MOMENTS, "master")
@@ -24,34 +25,58 @@ class Update(NamedTuple):
     grad: Tensor
     state: dict[str, Tensor]
     group: dict[str, Any]
+    rows: Tensor | None = None  # Where `grad` holds only these rows.
 
 
 def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
     """Steps every parameter, with its gradient times `grad_scale`."""
     batches: dict[tuple[torch.device, torch.dtype, str], list[Update]] = defaultdict(list)
-    for update in updates:
+    for update in map(_strided, updates):
         batches[update.param.device, update.param.dtype, _unreadable(update)].append(update)
     for (device, dtype, unreadable), batch in batches.items():
         name = backend.choose_optimizer(device, dtype).name
         if name != backend.REFERENCE and unreadable:
             warn_fallback(f"FusedAdamW is using torch's AdamW kernel for {unreadable}")
         if name == backend.REFERENCE or unreadable:
-            _reference(batch, grad_scale, fused=device.type == "cuda" and not unreadable)
+            whole = list(map(_with_every_row, batch))
+            _reference(whole, grad_scale, fused=device.type == "cuda" and not unreadable)
             continue
         # The list keeps any copied gradient alive while the kernel holds its address.
         batch = [update._replace(grad=update.grad.contiguous()) for update in batch]
-        table = (abi.AdamWTensor * len(batch))(*map(_describe, batch))
+        dense = [update for update in batch if update.rows is None]
+        table = (abi.AdamWTensor * len(dense))(*map(_describe, dense))
         if name == backend.CUDA:
             _launch_cuda(table, grad_scale, device)
         else:
             native.cpu_library().minbert_adamw(table, len(table), float(grad_scale))
+        for update in batch:
+            if update.rows is not None:
+                moments = [update.state[kind] for kind in MOMENTS if kind in update.state]
+                sparse.step(_describe(update), update.rows, moments, float(grad_scale))
         # Autograd, and any cached copy of a weight, cannot see a write through a raw pointer.
-        torch.autograd.graph.increment_version([update.param for update in batch])
+        written = [each.param for each in batch] + [each.state["exp_avg"] for each in dense]
+        torch.autograd.graph.increment_version(written)
+
+
+def _strided(update: Update) -> Update:
+    if not update.grad.is_sparse:
+        return update
+    if not sparse.holds_whole_rows(update.grad):
+        return update._replace(grad=update.grad.to_dense())
+    summed = update.grad.coalesce()
+    return update._replace(grad=summed.values(), rows=summed.indices()[0])
+
+
+def _with_every_row(update: Update) -> Update:
+    if update.rows is None:
+        return update
+    grad = update.grad.new_zeros(update.param.shape).index_copy_(0, update.rows, update.grad)
+    return update._replace(grad=grad, rows=None)
 
 
 def _unreadable(update: Update) -> str:
     """What a kernel could not read through a raw pointer, if anything."""
-    param, grad, state, _ = update
+    param, grad, state, *_ = update
     held = [state[name] for name in STATE_TENSORS if name in state]
     for tensor in (param, grad, *held):
         if not modes.is_plain(tensor):
@@ -72,7 +97,8 @@ def state_dtype(param: Tensor) -> torch.dtype:
 def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
     """A float64 scalar on the first tensor's device. It does not wait for a GPU."""
     batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
+    for given in tensors:
+        tensor = given.coalesce().values() if given.is_sparse else given
         plain = tensor.contiguous() if modes.is_plain(tensor) else _whole_norm(tensor)
         batches[plain.device, plain.dtype].append(plain)
     total = torch.zeros((), dtype=torch.float64, device=next(iter(batches), ("cpu",))[0])
@@ -104,7 +130,7 @@ def _corrected_step(update: Update) -> float:
 
 
 def _describe(update: Update) -> Any:
-    param, grad, state, group = update
+    param, grad, state, group, _ = update
     lr, step = float(group["lr"]), _corrected_step(update)
     beta1, beta2 = map(float, group["betas"])
     return abi.AdamWTensor(

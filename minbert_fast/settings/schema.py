@@ -67,7 +67,7 @@ class Settings(Recipe):
     """Shared among the stages in proportion to their lengths."""
     max_tokens: Count | None = None
     """Sets the number of steps, as max_steps does. With both, the shorter run holds."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
     """Any but auto overrides DeepSpeed's bf16.enabled and fp16.enabled."""
     optimizer: Literal["fused", "torch", "apex"] = "fused"
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)

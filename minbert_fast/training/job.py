@@ -11,8 +11,9 @@ from minbert_fast.kinds.head import Model
 from minbert_fast.ops import backend
 from minbert_fast.process import kept_environment
 from minbert_fast.settings.loading import Config
+from minbert_fast.training import int8_trial
 from minbert_fast.training.corpus import Corpus
-from minbert_fast.training.engines.choosing import configure
+from minbert_fast.training.engines.choosing import configure, leaves_precision_open
 from minbert_fast.training.engines.engine import PRECISIONS, Setup
 from minbert_fast.training.evaluation import Evaluator
 from minbert_fast.training.plan import StagePlan, plan_stages
@@ -27,6 +28,7 @@ from minbert_fast.training.tokeniser import RunTokeniser
 class Job:
     config: Config
     setup: Setup
+    precision_reason: str  # Empty unless this run chose between int8 and floating point.
     kernels: backend.Choice
     ranks: Ranks
     output: Path
@@ -66,6 +68,14 @@ def prepared(
             model, tokeniser = load_pretrained(config.settings, corpus.tasks, corpus.notes)
             plans = plan_stages(config, corpus, model, tokeniser)
             evaluator = Evaluator(corpus, model, tokeniser, ranks)
+        precision_reason = ""
+        if began.is_new and leaves_precision_open(config):
+            parts = ranks.count * config.accumulation
+            verdict = int8_trial.judge(model, plans, setup, ranks, parts)
+            precision_reason = verdict.reason
+            if verdict.takes_int8:
+                setup = configure(config, ranks, folder, "int8", began.needs_deepspeed)
+        model.use_int8(setup.precision == "int8")
 
     with ExitStack() as lock:
         claim = run_folder.claimed(folder, resume)
@@ -76,6 +86,7 @@ def prepared(
         yield Job(
             config,
             setup,
+            precision_reason,
             kernels,
             ranks,
             folder,

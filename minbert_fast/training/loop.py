@@ -27,7 +27,7 @@ from minbert_fast.training.stopping import Stopped, StopRequests
 from minbert_fast.training.storage.checkpoints import Progress
 
 # fp16's loss scale starts at 2^16, and takes a skipped step for each halving.
-_SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5}
+_SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5, "int8": 5}
 
 
 class Trainer:
@@ -94,6 +94,8 @@ class Trainer:
             f"{job.ranks.count} {job.ranks.device.type} rank(s), {job.setup}, {precision}; "
             f"back end: {job.kernels.name} ({job.kernels.detail}); optimizer: {optimizer}"
         )
+        if job.precision_reason:
+            self.display.say(job.precision_reason)
         if self.resumed_from:
             self.display.say(f"Resuming after step {self.resumed_from}")
 

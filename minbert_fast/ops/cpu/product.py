@@ -1,27 +1,69 @@
+import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import memory
-from minbert_fast.ops.abi import DTYPE_CODES, Operand
-from minbert_fast.ops.native import array, cpu_library, pointer
+from minbert_fast.ops import abi, memory
+from minbert_fast.ops.cpu.units import Unit
+from minbert_fast.ops.native import array, pointer
 
 
-def operand(parts: Sequence[Tensor], precision: torch.dtype, transposed: bool = False) -> Any:
-    """Up to three matrices of one shape and dtype, stacked and rounded. None is empty."""
-    rows, columns = parts[0].shape
-    arrays = tuple(map(array, parts))
-    return Operand(arrays, rows, rows * len(parts), columns, transposed, DTYPE_CODES[precision])
+class Operand(NamedTuple):
+    """Up to three matrices of one shape and dtype, stacked. None is empty."""
+
+    parts: Sequence[Tensor]
+    transposed: bool = False
+    activated: bool = False  # GELU is applied as it is read.
 
 
-def multiply(left: Any, right: Any, out: Tensor, bias: Tensor | None = None) -> Tensor:
-    """out = left right^T + bias, with sums in fp32."""
-    library = cpu_library()
-    workspace = memory.empty(out, [library.minbert_product_workspace_bytes(left)], torch.uint8)
-    threads = torch.get_num_threads()
-    library.minbert_product(
-        left, right, pointer(bias), array(out), pointer(workspace, torch.uint8), threads
+class _Workspace(threading.local):
+    """Holds the packed left operand. It is kept, as a step makes 150 products."""
+
+    _bytes: Tensor | None = None
+
+    def at_least(self, size: int, like: Tensor) -> int:
+        if self._bytes is None or self._bytes.nbytes < size:
+            self._bytes = None
+            self._bytes = memory.empty(like, [size], torch.uint8)
+        return self._bytes.data_ptr()
+
+
+_workspace = _Workspace()
+
+
+def multiply(
+    unit: Unit,
+    precision: torch.dtype,
+    left: Operand,
+    right: Operand,
+    out: Tensor,
+    bias: Tensor | None = None,
+    gelu_inputs: Tensor | None = None,
+    measured: bool = False,
+) -> float:
+    """out = (left right^T + bias) * gelu'(gelu_inputs). If `measured`, returns out's sum of
+    squares."""
+    spared = spares_outliers(left, right)
+    library, first = unit.library(), _describe(left, precision, spared)
+    return library.minbert_product(
+        first,
+        _describe(right, precision, spared),
+        abi.Output(array(out), pointer(bias), array(gelu_inputs), *out.shape, measured),
+        _workspace.at_least(library.minbert_product_workspace_bytes(first), out),
+        torch.get_num_threads(),
     )
-    return out
+
+
+def spares_outliers(left: Operand, right: Operand) -> bool:
+    """In int8 the forward product does, as its error is most of the gradient's."""
+    return not (left.transposed or right.transposed)
+
+
+def _describe(operand: Operand, precision: torch.dtype, spared: bool) -> Any:
+    parts, transposed, activated = operand
+    rows, columns = parts[0].shape
+    rounding = abi.DTYPE_CODES[torch.float32 if precision == torch.int8 else precision]
+    arrays, shape = tuple(map(array, parts)), (rows * len(parts), columns)
+    return abi.Operand(arrays, rows, *shape, transposed, activated, spared, rounding)

@@ -7,8 +7,9 @@ import torch
 
 from minbert_fast.errors import InputError
 from minbert_fast.ops import backend
+from minbert_fast.ops._linear import check_int8_runs
 from minbert_fast.settings.loading import BATCH_KEYS, Config
-from minbert_fast.training.engines.engine import Setup
+from minbert_fast.training.engines.engine import HALF_PRECISIONS, Setup
 from minbert_fast.training.engines.optimizing import optimizer_class
 from minbert_fast.training.engines.plain import PlainSetup
 from minbert_fast.training.ranks import Ranks
@@ -21,9 +22,10 @@ def configure(
     config: Config,
     ranks: Ranks,
     output: Path,
-    resumed_precision: str | None = None,
+    settled_precision: str | None = None,
     needs_deepspeed: bool = False,
 ) -> Setup:
+    """`settled_precision` is what "auto" stands for, where that is already decided."""
     is_plain = ranks.count == 1 and not needs_deepspeed and _is_plain(config.deepspeed)
     stage = 0 if is_plain else _zero_stage(config)
     if config.settings.graph_replay and (stage == 3 or config.accumulation > 1):
@@ -32,7 +34,7 @@ def configure(
             "reads its weights from fixed addresses, and overwrites its last gradients"
         )
     fp16_runs = ranks.device.type == "cuda" and (is_plain or stage > 0)
-    precision = _precision(config, ranks.device, fp16_runs, resumed_precision)
+    precision = _precision(config, ranks.device, fp16_runs, settled_precision)
     optimizer = optimizer_class(config.settings.optimizer)
     if not is_plain:
         from minbert_fast.training.engines.deepspeed.config import complete
@@ -40,11 +42,16 @@ def configure(
         return complete(config, stage, precision, optimizer, ranks, output)
     return PlainSetup(
         precision=precision,
-        autocast=precision != "fp32",
+        autocast=precision in HALF_PRECISIONS,
         max_grad_norm=config.deepspeed["gradient_clipping"],
         optimizer_class=optimizer,
         tensorboard=output / "tensorboard" if _switch(config, "tensorboard") else None,
     )
+
+
+def leaves_precision_open(config: Config) -> bool:
+    switches = _switch(config, "bf16"), _switch(config, "fp16")
+    return config.settings.precision == "auto" and switches == (None, None)
 
 
 def _is_plain(sections: dict[str, Any]) -> bool:
@@ -72,9 +79,13 @@ def _switch(config: Config, section: str) -> bool | None:
     return value
 
 
-def _precision(config: Config, device: torch.device, fp16_runs: bool, resumed: str | None) -> str:
+def _precision(config: Config, device: torch.device, fp16_runs: bool, settled: str | None) -> str:
     bf16, fp16 = _switch(config, "bf16"), _switch(config, "fp16")
-    if (named := config.settings.precision) != "auto":
+    named = config.settings.precision
+    if named == "int8" or (settled == "int8" and leaves_precision_open(config)):
+        check_int8_runs(device)
+        return "int8"
+    if named != "auto":
         bf16, fp16 = named == "bf16", named == "fp16"
     if bf16 and fp16:
         raise InputError("bf16.enabled and fp16.enabled are both true; choose one")
@@ -85,8 +96,8 @@ def _precision(config: Config, device: torch.device, fp16_runs: bool, resumed: s
     interpreted = backend.forced_name() == backend.TRITON and backend.triton_is_interpreted()
     if bf16 is False or interpreted:
         return "fp32"
-    if resumed in ("fp32", "bf16"):  # A run keeps its precision, even on another machine.
-        return resumed
+    if settled in ("fp32", "bf16"):  # A resumed run keeps its precision, even on another machine.
+        return settled
     if backend.has_native_bf16(device):
         return "bf16"
     return "fp16" if fp16_runs and fp16 is None else "fp32"

@@ -14,7 +14,14 @@ from minbert_fast.settings.schema import Settings
 from minbert_fast.training.plan import StagePlan
 from minbert_fast.training.ranks import Ranks
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# What the products give.
+PRECISIONS = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int8": torch.bfloat16,
+}
+HALF_PRECISIONS = ("bf16", "fp16")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Computation = Callable[[MultitaskModel], Tensor]
 
@@ -85,7 +92,7 @@ class Setup(ABC):
     """A config, completed for this machine."""
 
     precision: str
-    autocast: bool  # Whether the weights stay in fp32, and only the products are in `precision`.
+    autocast: bool  # For 16 bits: whether the weights stay in fp32, and only the products do not.
     max_grad_norm: float
     optimizer_class: Any
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.ops import gradient_norms
 from minbert_fast.optim import kernels
+from minbert_fast.optim.adamw import FusedAdamW
 from minbert_fast.settings.schema import Settings
 from minbert_fast.training.engines import optimizing
 from minbert_fast.training.engines.engine import Computation, Engine, Setup, StepResult
@@ -67,6 +69,8 @@ class PlainEngine(Engine):
         self._radius = plan.stage.proximal_radius
         self._trainable, self._optimizer = optimizing.start_optimizer(model, plan, settings, setup)
         self._gate = optimizing.Gate(self._optimizer)
+        self._words = model.encoder.embeddings.words
+        self._words.sparse = device.type == "cpu" and isinstance(self._optimizer, FusedAdamW)
         self._loss_scale = _LossScale() if setup.precision == "fp16" else None
         self._writer = None
         if setup.tensorboard:
@@ -78,11 +82,13 @@ class PlainEngine(Engine):
         self._model.train()
         scale = self._loss_scale.cur_scale if self._loss_scale else 1.0
         loss = torch.zeros((), device=self._device)
-        for share in shares:
-            value = self._run(share)
-            loss += value.detach()
-            (value * scale).backward()
-        norm = _norm([x.grad for x in self._trainable.values() if x.grad is not None]) / scale
+        with gradient_norms.noting() as notes:
+            for share in shares:
+                value = self._run(share)
+                loss += value.detach()
+                (value * scale).backward()
+        noted, others = notes.split(x.grad for x in self._trainable.values() if x.grad is not None)
+        norm = (kernels.sum_of_squares(others).cpu() + noted).sqrt() / scale
         if applied := math.isfinite(norm):
             clip = float(kernels.clip_scale(norm, self._setup.max_grad_norm or math.inf))
             self._gate.open_modules, self._gate.grad_scale = modules, clip / scale
@@ -137,6 +143,7 @@ class PlainEngine(Engine):
 
     def close(self) -> None:
         self._optimizer.state.clear()
+        self._words.sparse = False
         self._model.zero_grad()
         self._model.cpu()
         if self._writer:

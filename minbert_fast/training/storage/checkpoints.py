@@ -205,6 +205,10 @@ class Beginning:
     # Earlier releases had no other engine. Their runs keep it, and so end as they would have.
     needs_deepspeed: bool = False
 
+    @property
+    def is_new(self) -> bool:
+        return self.default_recipe is None
+
     @classmethod
     def of(cls, run: Path) -> "Beginning":
         for path in run.glob(f"checkpoints/step-*/{_STATE}"):

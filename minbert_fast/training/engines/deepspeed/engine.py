@@ -20,7 +20,13 @@ from minbert_fast.settings.schema import Settings
 from minbert_fast.training.engines import optimizing
 from minbert_fast.training.engines.deepspeed import internals
 from minbert_fast.training.engines.deepspeed.shards import Shards
-from minbert_fast.training.engines.engine import Computation, Engine, Setup, StepResult
+from minbert_fast.training.engines.engine import (
+    HALF_PRECISIONS,
+    Computation,
+    Engine,
+    Setup,
+    StepResult,
+)
 from minbert_fast.training.plan import StagePlan
 from minbert_fast.training.ranks import Ranks
 
@@ -84,7 +90,7 @@ class DeepSpeedEngine(Engine):
         )
         self._shards = Shards(self._engine, self._trainable, ranks)
         self._engine.global_samples = plan.steps.start * plan.batch_size
-        if config.zero_stage and config.precision != "fp32":
+        if config.zero_stage and config.precision in HALF_PRECISIONS:
             # DeepSpeed made its masters from the rounded 16-bit model.
             self._shards.set_weights(weights.state_dict())
 

@@ -1,0 +1,94 @@
+"""Decides whether a new run's "auto" precision is int8, by trying it on the run's own model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minbert_fast.data.sampling import share_out
+from minbert_fast.errors import option
+from minbert_fast.kinds.head import Model
+from minbert_fast.ops.products import own_unit
+from minbert_fast.optim.kernels import sum_of_squares
+from minbert_fast.training.engines.engine import Setup
+from minbert_fast.training.plan import StagePlan
+from minbert_fast.training.ranks import Ranks
+
+MAX_ERROR = 0.08  # Another draw of dropout changes a gradient by about 1.
+# In a narrower model, quantising costs what the products save.
+MIN_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Verdict:
+    takes_int8: bool
+    reason: str  # Empty on a GPU, where int8 is never a choice.
+
+
+def judge(
+    model: Model, plans: Sequence[StagePlan], floating: Setup, ranks: Ranks, parts: int
+) -> Verdict:
+    """Every rank calls it. A step's rows are shared out in `parts`."""
+    if ranks.device.type != "cpu":
+        return Verdict(False, "")
+    kept = f"Training in {floating.precision}, as"
+    if ranks.largest(int(own_unit(torch.int8) is None)):
+        return Verdict(False, f"{kept} there is no int8 kernel for this processor or back end")
+    if model.bert.config.hidden_size < MIN_WIDTH:
+        return Verdict(False, f"{kept} int8 is no faster for a model narrower than {MIN_WIDTH}")
+    plan = max(plans, key=lambda plan: len(plan.trainable))
+    error = _gradient_error(model, plan, floating, ranks, parts)
+    found = f"one batch's gradient is {error:.1%} from {floating.precision}'s"
+    if not error <= MAX_ERROR:
+        return Verdict(False, f"{kept} in int8 {found}, and the limit is {MAX_ERROR:.0%}")
+    return Verdict(
+        True,
+        f"Training in int8, which is faster here: {found}, within the limit of {MAX_ERROR:.0%}. "
+        f"For floating point, give {option('precision', floating.precision)}",
+    )
+
+
+def _gradient_error(
+    model: Model, plan: StagePlan, floating: Setup, ranks: Ranks, parts: int
+) -> float:
+    """Relative to the gradient's norm, on each rank's first micro-batch, with the same dropout."""
+    step, source, rows = next(plan.batches())
+    objective = source.objective
+    part = share_out(rows, objective.lengths, parts)[ranks.rank]
+
+    params = list(map(model.get_parameter, plan.trainable))
+
+    def loss() -> Tensor:
+        torch.manual_seed(step)
+        return objective.loss(model, part, rows, step)
+
+    def gradients(value: Tensor) -> list[Tensor]:
+        found = torch.autograd.grad(value, params, allow_unused=True)
+        return [each for each in found if each is not None]
+
+    with _training_only(model, params), torch.random.fork_rng(devices=[]):
+        # Copies, so that the second pass can reuse the kernels' memory.
+        expected = [each.clone() for each in gradients(floating.in_precision(ranks.device)(loss)())]
+        model.use_int8()
+        actual = gradients(loss())
+    differences = torch.stack(
+        [sum_of_squares([a - b]) for a, b in zip(actual, expected, strict=True)]
+    ).sum()
+    return float((ranks.sum(differences) / ranks.sum(sum_of_squares(expected))).sqrt())
+
+
+@contextmanager
+def _training_only(model: Model, params: Sequence[Tensor]) -> Iterator[None]:
+    was_training, words = model.training, model.encoder.embeddings.words
+    model.train().requires_grad_(False)
+    for param in params:
+        param.requires_grad_()
+    words.sparse = True
+    try:
+        yield
+    finally:
+        words.sparse = False
+        model.train(was_training).requires_grad_()
+        model.use_int8(False)
