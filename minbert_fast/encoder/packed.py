@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,11 @@ from minbert_fast.families.views import Branch, Embeddings, Encoder, Layer
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
 from minbert_fast.ops._linear import feed_forward, linear
 
-_Lookup = tuple[Tensor, Tensor, int | None]  # Ids, their table, and its row for padding.
+
+class _Lookup(NamedTuple):
+    ids: Tensor
+    table: Tensor
+    padding_idx: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,21 @@ def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -
 
 def embed(embeddings: Embeddings, tokens: PackedTokens, words: Tensor | None = None) -> Tensor:
     """`words` stands in for the word table."""
-    word = _lookup(embeddings.words, tokens.ids) if words is None else (tokens.ids, words, None)
+    word = _lookup(embeddings.words, tokens.ids) if words is None else _Lookup(tokens.ids, words)
     position = _lookup(embeddings.positions, tokens.positions)
     if embeddings.types is None:
-        kind: _Lookup = tokens.types, torch.zeros_like(embeddings.positions.weight[:1]), None
+        kind = _Lookup(tokens.types, torch.zeros_like(embeddings.positions.weight[:1]))
     else:
         kind = _lookup(embeddings.types, tokens.types)
-    ids, tables, padding = zip(word, kind, position, strict=True)
-    norm, rate = embeddings.norm, _rate(embeddings.dropout)
+    lookups = word, kind, position
     return ops.embedding_layer_norm(
-        ids, tables, norm.weight, norm.bias, eps=norm.eps, dropout=rate, padding_idx=padding
+        [each.ids for each in lookups],
+        [each.table for each in lookups],
+        embeddings.norm.weight,
+        embeddings.norm.bias,
+        eps=embeddings.norm.eps,
+        dropout=_rate(embeddings.dropout),
+        padding_idx=[each.padding_idx for each in lookups],
     )
 
 
@@ -91,10 +100,10 @@ def unsupported_reason(family: Family, config: Any) -> str | None:
 
 def _lookup(table: nn.Embedding, ids: Tensor) -> _Lookup:
     if not (table.sparse and torch.is_grad_enabled()):
-        return ids, table.weight, table.padding_idx
+        return _Lookup(ids, table.weight, table.padding_idx)
     # The kernel gets a table of the rows in use, and torch makes their gradient a sparse one.
     used, slots = ids.unique(return_inverse=True)
-    return slots, F.embedding(used, table.weight, table.padding_idx, sparse=True), None
+    return _Lookup(slots, F.embedding(used, table.weight, table.padding_idx, sparse=True))
 
 
 def _post_norm_block(layer: Layer, x: Tensor, tokens: PackedTokens, rows: Tensor | None) -> Tensor:

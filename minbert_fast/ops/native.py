@@ -38,7 +38,6 @@ def array(tensor: Tensor | None) -> Any:
     return abi.Array(pointer(tensor, tensor.dtype), abi.DTYPE_CODES[tensor.dtype])
 
 
-@cache
 def features() -> frozenset[str]:
     """Those of `abi.FEATURES` that this processor has."""
     bits = _load_cpu("portable").minbert_features()

@@ -75,11 +75,12 @@ class FusedAdam(FusedAdamW):
     def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
         if self.adam_w_mode or not any(update.group["weight_decay"] for update in updates):
             return kernels.apply(updates, grad_scale)
-        for param, grad, state, group in updates:
+        for param, grad, state, group, _ in updates:
             # A master that no longer rounds to its parameter is stale, as in the kernel.
             master = state.get("master", param)
             weight = master.where(master.to(param.dtype) == param, param)
-            penalised = (widened(grad) * grad_scale).add_(weight, alpha=group["weight_decay"])
+            dense = grad.to_dense()  # The penalty reaches every row.
+            penalised = (widened(dense) * grad_scale).add_(weight, alpha=group["weight_decay"])
             kernels.apply(
                 [kernels.Update(param, penalised, state, group | {"weight_decay": 0})], 1.0
             )

@@ -166,7 +166,7 @@ def test_a_flag_that_a_setting_overrules_gets_a_note(run, command):
         ("--epochs=0", "epochs is 0.0"),
         ("--lr=nan", "lr is NaN"),
         ("--batch-size=0", "batch_size is 0"),
-        ("--precision=fp8", "should be 'auto', 'fp32', 'bf16' or 'fp16'"),
+        ("--precision=fp8", "should be 'auto', 'fp32', 'bf16', 'fp16' or 'int8'"),
         ("--kind=tags", '"tags" is not one of classes, ordered, score'),
     ],
 )
