@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from ctypes import c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,9 @@ class Unavailable(RuntimeError):
     """A library was not built, or cannot run here."""
 
 
-def pointer(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> c_void_p:
+def pointer(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
     if tensor is None:
-        return c_void_p()
+        return None
     if not modes.is_plain(tensor):
         raise ValueError(f"a native kernel cannot read {modes.describe(tensor)}")
     if tensor.dtype != dtype or not tensor.is_contiguous():
@@ -29,13 +28,13 @@ def pointer(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> c_void
             f"a native kernel needs a contiguous {dtype} tensor; "
             f"got {tensor.dtype} with strides {tensor.stride()}"
         )
-    return c_void_p(tensor.data_ptr())
+    return tensor.data_ptr()
 
 
 def array(tensor: Tensor | None) -> Any:
     if tensor is None:
         return abi.Array()
-    return abi.Array(pointer(tensor, tensor.dtype), abi.DTYPE_CODES[tensor.dtype])
+    return abi.Array(pointer(tensor, dtype := tensor.dtype), abi.DTYPE_CODES[dtype])
 
 
 def features() -> frozenset[str]:
