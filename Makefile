@@ -33,7 +33,7 @@ lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES) tests/ops/emulated/*
 
 $(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 	rm -rf minbert_fast/lib  # gpu-check's libraries would hide the new ones.

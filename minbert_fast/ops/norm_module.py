@@ -47,6 +47,8 @@ class FusedLayerNorm(nn.LayerNorm):
         return _takes_kernel(math.prod(self.normalized_shape), *others)
 
     def _suits_torch(self, input: Tensor) -> bool:
+        if torch.jit.is_tracing():  # It would warn of the test of a shape.
+            return True
         shape, weight = self.normalized_shape, self.weight
         stored = input.dtype if weight is None else weight.dtype
         is_autocast_pair = stored == torch.float32 and input.dtype == torch.bfloat16

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +15,16 @@ from minbert_fast.kinds.head import Model
 from minbert_fast.ops.products import own_unit
 from minbert_fast.optim.kernels import sum_of_squares
 from minbert_fast.training.engines.engine import Setup
-from minbert_fast.training.plan import StagePlan
+from minbert_fast.training.plan import Source, StagePlan
 from minbert_fast.training.ranks import Ranks
 
 MAX_ERROR = 0.08  # Another draw of dropout changes a gradient by about 1.
-# In a narrower model, quantising costs what the products save.
-MIN_WIDTH = 256
+# One sentence can spoil a batch, as BERT's attention can tip at any rounding. So where the first
+# batch is over the limit, most of this many decide.
+_BATCHES_IN_DOUBT = 3
+_MOST_EXAMPLES = 32  # Of a rank's, so that the trial stays short.
+# In a narrower model or a smaller micro-batch, quantising costs about what the products save.
+MIN_WIDTH, MIN_TOKENS = 256, 64
 
 
 @dataclass(frozen=True)
@@ -39,25 +45,39 @@ def judge(
     if model.bert.config.hidden_size < MIN_WIDTH:
         return Verdict(False, f"{kept} int8 is no faster for a model narrower than {MIN_WIDTH}")
     plan = max(plans, key=lambda plan: len(plan.trainable))
-    error = _gradient_error(model, plan, floating, ranks, parts)
-    found = f"one batch's gradient is {error:.1%} from {floating.precision}'s"
-    if not error <= MAX_ERROR:
+    batches = list(islice(plan.batches(), _BATCHES_IN_DOUBT))
+    tokens = np.mean([source.objective.lengths[rows].sum() for _, source, rows in batches])
+    if tokens < MIN_TOKENS * parts:
+        return Verdict(False, f"{kept} int8 is no faster below {MIN_TOKENS} tokens a micro-batch")
+    errors: list[float] = []
+    for batch in batches:
+        errors.append(_gradient_error(model, plan, batch, floating, ranks, parts))
+        if errors[0] <= MAX_ERROR:
+            break
+    listed = ", ".join(f"{error:.1%}" for error in errors)
+    found = f"the gradient is {listed} from {floating.precision}'s"
+    found += f" on {len(errors)} batches" if errors[1:] else " on one batch"
+    if 2 * sum(error <= MAX_ERROR for error in errors) <= len(errors):
         return Verdict(False, f"{kept} in int8 {found}, and the limit is {MAX_ERROR:.0%}")
     return Verdict(
         True,
-        f"Training in int8, which is faster here: {found}, within the limit of {MAX_ERROR:.0%}. "
+        f"Training in int8, which is faster here: {found}, and the limit is {MAX_ERROR:.0%}. "
         f"For floating point, give {option('precision', floating.precision)}",
     )
 
 
 def _gradient_error(
-    model: Model, plan: StagePlan, floating: Setup, ranks: Ranks, parts: int
+    model: Model,
+    plan: StagePlan,
+    batch: tuple[int, Source, np.ndarray],
+    floating: Setup,
+    ranks: Ranks,
+    parts: int,
 ) -> float:
     """Relative to the gradient's norm, on each rank's first micro-batch, with the same dropout."""
-    step, source, rows = next(plan.batches())
+    step, source, rows = batch
     objective = source.objective
-    part = share_out(rows, objective.lengths, parts)[ranks.rank]
-
+    part = share_out(rows, objective.lengths, parts)[ranks.rank][:_MOST_EXAMPLES]
     params = list(map(model.get_parameter, plan.trainable))
 
     def loss() -> Tensor:
@@ -82,6 +102,8 @@ def _gradient_error(
 @contextmanager
 def _training_only(model: Model, params: Sequence[Tensor]) -> Iterator[None]:
     was_training, words = model.training, model.encoder.embeddings.words
+    # A user's head may keep statistics of the batches that it sees.
+    buffers = {name: buffer.clone() for name, buffer in model.heads.named_buffers()}
     model.train().requires_grad_(False)
     for param in params:
         param.requires_grad_()
@@ -90,5 +112,7 @@ def _training_only(model: Model, params: Sequence[Tensor]) -> Iterator[None]:
         yield
     finally:
         words.sparse = False
+        for name, saved in buffers.items():
+            model.heads.get_buffer(name).copy_(saved)
         model.train(was_training).requires_grad_()
         model.use_int8(False)

@@ -1,46 +1,22 @@
-"""Our own matrix products, in each form, whether or not this processor would choose them."""
-
-import ctypes
-import subprocess
-from pathlib import Path
+"""Our own floating-point products, on every unit."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from minbert_fast.ops import _linear, abi, native, torch_internals
-from minbert_fast.ops._linear import linear
-from minbert_fast.ops.cpu import product
+from minbert_fast.ops import _linear, gradient_norms
+from minbert_fast.ops._linear import feed_forward, linear
 from tests.backends import BF16, FP32
-from tests.models import ROOT
+from tests.ops.oracle import assert_matches
+from tests.ops.units import every_unit, using
 
 
-def emulated_library(folder):
-    sources = [ROOT / "csrc" / "cpu" / name for name in ("product.cpp", "runtime.cpp")]
-    headers = [f"-I{Path(__file__).parent / 'emulated'}", f"-I{ROOT / 'csrc'}"]
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-D__AVX512F__", "-D__AVX512BF16__"]
-    subprocess.run(["c++", *flags, *headers, *sources, "-o", folder / "emulated.so"], check=True)
-    library = abi.declare(ctypes.CDLL(folder / "emulated.so"))
-    library.minbert_share_threads(torch_internals.parallel_for())
-    return library
-
-
-@pytest.fixture(
-    scope="module",
-    params=[("avx512", BF16), ("emulated avx512", BF16), ("avx2", BF16), ("avx2", FP32)],
-    ids=lambda param: f"{param[0]}-{param[1]}",
-)
-def precision(request, tmp_path_factory):
-    isa, dtype = request.param
-    has_bf16 = torch_internals.has_avx512_bf16()
-    if "avx2" not in native.runnable_isas() or (isa == "avx512" and not has_bf16):
-        pytest.skip(f"this processor cannot run the {isa} products")
-    is_emulated = isa.startswith("emulated")
-    library = emulated_library(tmp_path_factory.mktemp("cc")) if is_emulated else None
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(product, "cpu_library", lambda: library or native._load_cpu(isa))
-        patch.setattr(_linear, "has_own_products", lambda _: True)
+@pytest.fixture(scope="module", params=list(every_unit(FP32, BF16)))
+def precision(request):
+    unit, dtype = request.param
+    with using(unit):
         yield dtype
 
 
@@ -98,12 +74,43 @@ def test_results_do_not_depend_on_the_number_of_threads(precision):
     assert torch.equal(*outcomes)
 
 
+@pytest.mark.parametrize("rows_in_use", [range(70), [3, 40]], ids=["all rows", "few rows"])
+def test_gelu_between_two_products(precision, rows_in_use):
+    def formula(x, first, bias, second):
+        return F.gelu(F.linear(x, first, bias)) @ second.T
+
+    def backward(out):
+        grad = torch.zeros_like(out)
+        grad[rows_in_use] = torch.linspace(-1, 1, out.shape[1]).bfloat16().to(out)
+        out.backward(grad)
+
+    shapes = (70, 45), (1100, 45), (1100,), (50, 1100)
+    inputs = [(torch.randn(shape) / 2).to(precision) for shape in shapes]
+    assert_matches(feed_forward, formula, inputs, backward)
+
+
+def test_gelus_output_is_not_kept(precision):
+    inputs, kept = [integers(*x, dtype=precision) for x in ((5, 8), (30, 8), (30,), (8, 30))], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape), lambda x: x):
+        feed_forward(*inputs)
+    assert kept.count((5, 30)) == 1
+
+
+@pytest.mark.parametrize("width", [7, 130])
+def test_a_weight_gradient_comes_with_its_sum_of_squares(precision, width):
+    weights = [integers(37, width) for _ in range(3)]
+    with gradient_norms.noting() as notes:
+        our_product(integers(9, width), weights, precision).backward(integers(9, 111).to(precision))
+    grads = [weight.grad for weight in weights]
+    assert notes.split(grads) == (torch.cat(grads).double().square().sum(), [])
+
+
 def test_the_ops_are_registered_correctly(precision):
     x, weights = integers(6, 8), [integers(4, 8) for _ in range(3)]
-    grad = torch.randn(6, 12).to(precision)
+    grad, plain = torch.randn(6, 12).to(precision), [weight.detach() for weight in weights]
     for op, arguments in [
-        (_linear._forward, (x, precision, integers(12), *weights)),
-        (_linear._input_gradient, (grad, [weight.detach() for weight in weights], FP32)),
-        (_linear._weight_gradient, (grad, x.detach(), FP32)),
+        (_linear._forward, (x, precision, True, integers(12), *weights)),
+        (_linear._backward, (grad, x.detach(), plain, FP32, precision, True, x.detach())),
+        (_linear._backward, (grad, None, plain, None, precision, False, None)),
     ]:
         assert set(torch.library.opcheck(op.registered, arguments).values()) == {"SUCCESS"}
