@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from minbert_fast.bench import duel, kernels, suite, timing
 from minbert_fast.bench.case import Case, Setup
 from minbert_fast.cli import app
+from minbert_fast.ops import int8
 from minbert_fast.ops.cpu import gelu
 from tests.models import ROOT
 
@@ -89,6 +90,14 @@ def test_an_unknown_case_is_an_error_that_lists_the_cases(tmp_path):
     assert done.exit_code == 1 and '"softmax"' in done.stderr and "bias + GELU" in done.stderr
 
 
+def test_against_chooses_peers_by_name(tmp_path):
+    flags = ["bench", "--size=tiny", "--only=Attention, forward:", f"--output={tmp_path}"]
+    done = CliRunner().invoke(app, [*flags, "--against=sdpa"])
+    assert done.exit_code == 1 and 'no peer "sdpa"; there are torch eager; ' in done.stderr
+    assert CliRunner().invoke(app, [*flags, "--against=SDPA"]).exit_code == 0
+    assert [each["peer"] for each in saved(tmp_path)["comparisons"]] == ["SDPA"]
+
+
 def test_earlier_results_are_kept(tmp_path):
     (tmp_path / "bench.json").write_text("[1]")
     assert "already holds a bench.json" in bench(tmp_path, "GELU").stderr
@@ -116,6 +125,16 @@ def test_check_names_a_wrong_kernel(factor, monkeypatch):
     done = CliRunner().invoke(app, ["check"])
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.exit_code == 1 and failed and all("GELU" in line for line in failed)
+
+
+@needs_no_gpu
+def test_check_names_a_wrong_int8_unit(monkeypatch):
+    if Setup.on_this_machine("tiny").own_unit(is_int8=True) is None:
+        pytest.skip("this processor has no int8 kernel")
+    monkeypatch.setattr(int8, "_OUTLIERS", 1)
+    done = CliRunner().invoke(app, ["check"])
+    failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
+    assert done.exit_code == 1 and failed and all("int8" in line for line in failed)
 
 
 @needs_no_gpu

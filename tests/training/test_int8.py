@@ -126,7 +126,7 @@ def test_auto_declines_where_int8_is_no_faster(run, wide, monkeypatch):
         "no faster below 64 tokens" in wide.but({"train_batch_size": 2}).prepare().precision_reason
     )
     monkeypatch.setenv("MINBERT_BACKEND", "reference")
-    job = wide.but({}).prepare()
+    job = wide.but({}, "reference").prepare()
     assert job.setup.precision != "int8" and "no int8 kernel" in job.precision_reason
 
 
