@@ -49,19 +49,24 @@ def _rows(path: Path) -> Rows:
         return list(csv.reader(path.read_text().splitlines()))
     if path.name == "metrics.json":
         return _scores(read_metrics(path))
-    header = ["Case", "Peer", "Tokens a second", "Times faster", "Peak GiB"]
-    return [header, *map(_comparison, json.loads(path.read_bytes())["comparisons"])]
+    duels = [_comparison(duel) for duel in json.loads(path.read_bytes())["comparisons"]]
+    return [list(duels[0]), *(list(duel.values()) for duel in duels)]
 
 
-def _comparison(duel: dict[str, Any]) -> list[str]:
+def _comparison(duel: dict[str, Any]) -> dict[str, str]:
     sides, ratios = (duel["ours"], duel["theirs"]), duel["ratios"]
-    return [
-        duel["case"],
-        duel["peer"],
-        " / ".join(f"{duel['tokens'] / median(side['seconds']):,.0f}" for side in sides),
-        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        " / ".join(f"{side['peak_gib']:.2f}" for side in sides),
-    ]
+    seconds = [median(side["seconds"]) for side in sides]
+    cells = {"Case": duel["case"], "Peer": duel["peer"]}
+    if duel["tokens"]:
+        cells["Tokens a second"] = " / ".join(f"{duel['tokens'] / x:,.0f}" for x in seconds)
+    else:
+        cells["ms"] = " / ".join(f"{1000 * x:.2f}" for x in seconds)
+    cells["Times faster"] = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    if ceiling := duel["ceiling_seconds"].get("arithmetic"):
+        cells["Our share of the peak"] = f"{median(ceiling) / seconds[0]:.0%}"
+    if duel["tokens"]:
+        cells["Peak GiB"] = " / ".join(f"{side['peak_gib']:.2f}" for side in sides)
+    return cells
 
 
 def _scores(metrics: dict[str, Any]) -> Rows:
