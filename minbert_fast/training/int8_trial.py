@@ -23,7 +23,7 @@ MAX_ERROR = 0.08  # Another draw of dropout changes a gradient by about 1.
 # batch is over the limit, most of this many decide.
 _BATCHES_IN_DOUBT = 3
 _MOST_EXAMPLES = 32  # Of a rank's, so that the trial stays short.
-# In a narrower model or a smaller micro-batch, quantising costs about what the products save.
+# In a narrower model or a smaller micro-batch, quantising takes most of what the products save.
 MIN_WIDTH, MIN_TOKENS = 256, 64
 
 
@@ -43,12 +43,12 @@ def judge(
     if ranks.largest(int(own_unit(torch.int8) is None)):
         return Verdict(False, f"{kept} there is no int8 kernel for this processor or back end")
     if model.bert.config.hidden_size < MIN_WIDTH:
-        return Verdict(False, f"{kept} int8 is no faster for a model narrower than {MIN_WIDTH}")
+        return Verdict(False, f"{kept} int8 gains little for a model narrower than {MIN_WIDTH}")
     plan = max(plans, key=lambda plan: len(plan.trainable))
     batches = list(islice(plan.batches(), _BATCHES_IN_DOUBT))
     tokens = np.mean([source.objective.lengths[rows].sum() for _, source, rows in batches])
     if tokens < MIN_TOKENS * parts:
-        return Verdict(False, f"{kept} int8 is no faster below {MIN_TOKENS} tokens a micro-batch")
+        return Verdict(False, f"{kept} int8 gains little below {MIN_TOKENS} tokens a micro-batch")
     errors: list[float] = []
     for batch in batches:
         errors.append(_gradient_error(model, plan, batch, floating, ranks, parts))

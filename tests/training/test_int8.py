@@ -35,7 +35,7 @@ def run(run):
 
 @pytest.fixture
 def wide(run, tmp_path):
-    """A run of a model that is just wide enough for int8 to be faster."""
+    """A run of a model that is just wide enough for "auto" to try int8."""
     folder = shutil.copytree(run.model, tmp_path / "wide")
     config = transformers.AutoConfig.from_pretrained(folder, hidden_size=int8_trial.MIN_WIDTH)
     transformers.BertForPreTraining(config).save_pretrained(folder)
@@ -120,10 +120,11 @@ def test_after_one_bad_batch_two_more_decide(wide, monkeypatch, errors, takes_in
     assert (job.setup.precision == "int8") == takes_int8 and said in job.precision_reason
 
 
-def test_auto_declines_where_int8_is_no_faster(run, wide, monkeypatch):
-    assert "no faster for a model narrower than 256" in run.prepare().precision_reason
+def test_auto_declines_where_int8_gains_little(run, wide, monkeypatch):
+    assert "gains little for a model narrower than 256" in run.prepare().precision_reason
     assert (
-        "no faster below 64 tokens" in wide.but({"train_batch_size": 2}).prepare().precision_reason
+        "gains little below 64 tokens"
+        in wide.but({"train_batch_size": 2}).prepare().precision_reason
     )
     monkeypatch.setenv("MINBERT_BACKEND", "reference")
     job = wide.but({}, "reference").prepare()
