@@ -155,7 +155,6 @@ def _backward(
     weights: list[Tensor],
     x_dtype: torch.dtype | None,
     precision: torch.dtype,
-    activated: bool,
     gelu_inputs: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The input's gradient unless `x_dtype` is None, and the stacked weights' unless `x` is."""
@@ -165,7 +164,7 @@ def _backward(
         grad, written = grad[rows], grad_x.new_empty(len(rows), grad_x.shape[1])
         x, gelu_inputs = (None if each is None else each[rows] for each in (x, gelu_inputs))
     if x is not None:
-        left, right = Operand([grad], True), Operand([x], True, activated)
+        left, right = Operand([grad], True), Operand([x], True, activated=gelu_inputs is not None)
         multiply(left, right, precision, grad_weights, is_weight_gradient=True)
     if x_dtype is not None:
         left, right = Operand([grad]), Operand(weights, True)
@@ -181,7 +180,6 @@ def _backward_in_torch(
     weights: list[Tensor],
     x_dtype: torch.dtype | None,
     _: torch.dtype,
-    activated: bool,
     gelu_inputs: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     grad_x = (grad @ torch.cat(weights).to(grad.dtype)).to(x_dtype)
@@ -189,7 +187,8 @@ def _backward_in_torch(
         grad_x = torch.ops.aten.gelu_backward(grad_x, gelu_inputs)
     if x is None:
         return grad_x, None
-    return grad_x, (grad.T @ (F.gelu(x) if activated else x).to(grad.dtype)).to(weights[0].dtype)
+    multiplied = x if gelu_inputs is None else F.gelu(x)
+    return grad_x, (grad.T @ multiplied.to(grad.dtype)).to(weights[0].dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -209,7 +208,6 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         weights,
         ctx.x_dtype if x_learns else None,
         ctx.precision,
-        ctx.activated,
         x if ctx.activated else None,
     )
     grad_weights: Sequence[Tensor] = ()

@@ -23,7 +23,7 @@ _known = WeakTensorKeyDictionary()  # By a table's first moment.
 
 
 def holds_whole_rows(grad: Tensor) -> bool:
-    return grad.is_sparse and grad.is_cpu and grad.sparse_dim() == 1 and grad.numel() > 0
+    return grad.is_cpu and grad.sparse_dim() == 1 and grad.numel() > 0
 
 
 def step(described: Any, rows: Tensor, moments: list[Tensor], grad_scale: float) -> None:
