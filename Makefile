@@ -27,7 +27,7 @@ bench: install
 
 # Without a .venv it takes the Python that it finds, so that it needs no network.
 gpu-check: $(if $(wildcard $(INSTALLED)),install)
-	PYTHON=$(if $(wildcard $(INSTALLED)),$(VENV)/bin/python,$(PYTHON)) benchmarks/gpu_check.sh
+	$(if $(wildcard $(INSTALLED)),$(VENV)/bin/python,$(PYTHON)) benchmarks/gpu_check.py
 
 lint: install
 	$(VENV)/bin/ruff check .

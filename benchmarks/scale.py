@@ -4,7 +4,6 @@ python benchmarks/scale.py load|documents|predict|ranks
 """
 
 import csv
-import json
 import os
 import subprocess
 import sys
@@ -48,6 +47,11 @@ started = time.perf_counter()
 for start in range(0, len(pairs), 4096):
     encode(pairs[start : start + 4096])
 print(f"{reading:.1f} {time.perf_counter() - started:.1f}", end="")
+"""
+_IMPORTS = """
+import deepspeed, torch.utils.tensorboard, transformers
+import minbert_fast.cli, minbert_fast.report.page, minbert_fast.training.pretrained
+transformers.BertModel, transformers.AutoTokenizer
 """
 _TINY_MODEL = """
 import sys, transformers
@@ -141,18 +145,23 @@ def predict(folder: Path) -> None:
 
 
 def ranks(folder: Path) -> None:
-    show("Config", "One rank", "Two ranks")
+    imports = float(run([sys.executable, "-c", _IMPORTS], folder / "printed"))
+    show("Config", "One rank", "Four ranks", "Share of stage 0 on four")
+    stage_0 = 0.0
     for name in ("zero0", "ds", "zero2", "zero3", "offload"):
-        peaks = []
-        for count in (1, 2):
-            launcher = Path(sys.executable).with_name("deepspeed"), f"--num_accelerators={count}"
-            flags = f"--config={_CONFIGS / name}.json", "--max-steps=3"
-            with tempfile.TemporaryDirectory(dir=folder) as output:
-                script = _CONFIGS.with_name("train.py")
-                run([*launcher, script, *flags, f"--output={output}"], folder / "printed")
-                metrics = json.loads(Path(output, "metrics.json").read_bytes())
-            peaks.append(f"{metrics['train']['peak_host_memory_gib']:.1f}")
-        show(f"`{name}.json`", *peaks)
+        one, four = (_largest_rank(folder, name, count) - imports for count in (1, 4))
+        stage_0 = stage_0 or four
+        show(f"`{name}.json`", f"{one:.2f}", f"{four:.2f}", f"{four / stage_0:.0%}")
+
+
+def _largest_rank(folder: Path, config: str, count: int) -> float:
+    """The launcher's peak is that of its largest descendant."""
+    launcher = Path(sys.executable).with_name("deepspeed"), f"--num_accelerators={count}"
+    # With a dev point at step 2, the run holds and saves its best weights.
+    flags = f"--config={_CONFIGS / config}.json", "--max-steps=4", "--set=minbert.eval_every=2"
+    with tempfile.TemporaryDirectory(dir=folder) as output:
+        script = _CONFIGS.with_name("train.py")
+        return float(run([*launcher, script, *flags, f"--output={output}"], folder / "printed"))
 
 
 if __name__ == "__main__":

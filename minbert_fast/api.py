@@ -18,6 +18,7 @@ from minbert_fast.errors import InputError, naming_keywords
 from minbert_fast.settings.loading import as_setting
 from minbert_fast.storing import as_json
 from minbert_fast.training.loop import Trainer
+from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.request import Request
 from minbert_fast.training.stopping import Stopped, StopRequests
 
@@ -130,11 +131,12 @@ def train(
         assignments=[f"{key}={as_setting(value)}" for key, value in (settings or {}).items()],
         tables=tables,
     )
+    on_gpu = Ranks.from_environment().device.type == "cuda"
     try:
         with (
             _ONE_AT_A_TIME,
             naming_keywords(),
-            torch.random.fork_rng(range(torch.cuda.device_count())),
+            torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)),
             torch.inference_mode(False),  # This turns gradients on, too.
             request.prepared() as job,
         ):

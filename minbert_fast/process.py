@@ -8,25 +8,33 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From <malloc.h>.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From <malloc.h>.
+_LARGE_BLOCK = 1 << 20
 
 
-def tune_memory() -> None:
+def tune_memory(ranks: int = 1) -> None:
     """For training on a CPU. Call it before the first product, when oneDNN reads its settings."""
     # Every step has a new token count, so oneDNN and torch would each cache 1,024 kernels that are
     # seldom used again. Strewn through the heap, they also split its free blocks.
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(capacity, "64")
-    keep_freed_memory()
+    if ranks == 1:
+        keep_freed_memory()
+    else:
+        # The buffers that ranks exchange would strew the heap with as much again as ZeRO holds.
+        _tell_glibc(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def keep_freed_memory() -> None:
     """glibc hands every large block back to the kernel, so each step on a CPU would fault in its
     buffers afresh, page by page."""
+    _tell_glibc(_M_MMAP_MAX, 0)
+    _tell_glibc(_M_TRIM_THRESHOLD, -1)  # Never.
+
+
+def _tell_glibc(parameter: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
+        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import transformers
 
 from minbert_fast.bench.lengths import Workload
 from minbert_fast.ops import backend
+from minbert_fast.ops.cards import default_device
 from minbert_fast.ops.cpu.units import Unit
 from minbert_fast.ops.products import own_unit
 
@@ -33,7 +34,7 @@ class Setup:
 
     @classmethod
     def on_this_machine(cls, size: str) -> "Setup":
-        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        device = default_device(0)
         return cls(
             size, device, torch.bfloat16 if backend.has_native_bf16(device) else torch.float32
         )

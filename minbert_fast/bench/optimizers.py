@@ -61,7 +61,7 @@ def _torch(setup: Setup) -> Any:
 
 def _deepspeed(setup: Setup) -> Any:
     setup.require_time_to_compile()
-    adam = import_deepspeed().ops.adam
+    adam = import_deepspeed(setup.device.type).ops.adam
     return adam.FusedAdam if setup.device.type == "cuda" else adam.DeepSpeedCPUAdam
 
 

@@ -1,25 +1,27 @@
 """A benchmark run's figures, as tables and as files."""
 
+import json
 import platform
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from minbert_fast.bench import plot
 from minbert_fast.bench.case import Setup
 from minbert_fast.bench.duel import Duel, Side
 from minbert_fast.errors import InputError
 from minbert_fast.ops import backend
-from minbert_fast.storing import as_json, writing
+from minbert_fast.storing import as_json, staged
 
 FORMAT_VERSION = 1
+STOPPED = "the run was stopped"
 _PACKAGES = (
     *("minbert-fast", "torch", "triton", "transformers", "deepspeed"),
     *("apex", "flash-attn", "liger-kernel"),
@@ -28,13 +30,12 @@ _SHARED_COLUMNS = ("Ours is faster by (range)", "Share of ceiling", "Compile and
 
 
 class Results:
-    def __init__(self, setup: Setup, folder: Path | None) -> None:
+    def __init__(self, setup: Setup, folder: Path | None, goes_on: bool = False) -> None:
         self.setup = setup
         self.folder = folder or Path("runs", datetime.now().strftime("bench-%Y%m%d-%H%M%S"))
-        if (self.folder / "bench.json").exists():
-            raise InputError(f"{self.folder} already holds a bench.json; choose another folder")
         self.duels: list[Duel] = []
         self.missing: dict[str, str] = {}  # With the reason.
+        self.failed_cases = 0
         self._hardware: dict[str, Any] = {
             "processor": _processor(),
             "threads": torch.get_num_threads(),
@@ -46,6 +47,23 @@ class Results:
         self._versions = {"python": platform.python_version()} | {
             name: found.version for name in _PACKAGES for found in distributions(name=name)
         }
+        if (path := self.folder / "bench.json").exists():
+            if not goes_on:
+                raise InputError(f"{self.folder} already holds a bench.json; choose another folder")
+            self._load(json.loads(path.read_bytes()))
+
+    def _load(self, content: dict[str, Any]) -> None:
+        if (content["size"], content["hardware"]["gpu"]) != (
+            self.setup.size,
+            self._hardware["gpu"],
+        ):
+            raise InputError(
+                f"{self.folder} holds another card's or size's figures; choose another folder"
+            )
+        for fields in content["comparisons"]:
+            del fields["ratios"]
+            self.duels.append(Duel(**fields | {x: Side(**fields[x]) for x in ("ours", "theirs")}))
+        self.missing = {name: why for name, why in content["missing"].items() if why != STOPPED}
 
     def save(self) -> None:
         content = {
@@ -56,12 +74,15 @@ class Results:
             "comparisons": [asdict(duel) | {"ratios": duel.ratios} for duel in self.duels],
             "missing": self.missing,
         }
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "bench.json").write_text(as_json(content, indent=1))
+        with staged(self.folder / "bench.json") as path:
+            path.write_text(as_json(content, indent=1))
 
     def draw(self) -> None:
-        if self.duels:
+        if find_spec("matplotlib") is None:
+            self.missing["bench.png"] = "not installed: matplotlib"
+        elif self.duels:
+            from minbert_fast.bench import plot
+
             plot.draw(self.duels, self._machine()).savefig(self.folder / "bench.png")
 
     def tables(self) -> str:

@@ -62,6 +62,8 @@ class Loop:
 
     def activation_bytes(self) -> int:
         """What the longest batch's forward pass keeps for its backward pass, besides parameters."""
+        if getattr(self.bert, "graph_replay", False):
+            return 0  # A graph keeps them where no hook sees them.
         kept: dict[int, Any] = {}
 
         def keep(tensor: Tensor) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from minbert_fast.bench import steps
-from minbert_fast.bench.case import Case, Setup, Work
+from minbert_fast.bench.case import Case, Contender, Setup, Work
 from minbert_fast.bench.lengths import SST
 from minbert_fast.bench.synthetic import write_model
 from minbert_fast.process import tune_memory
@@ -23,12 +23,15 @@ SUBJECT = "the training command"
 
 def cases(setup: Setup) -> Iterator[Case]:
     lengths = SST.batches(2)
-    peers = {"our plain loop": partial(steps.drop_in, setup, lengths, True)}
-    ways = {
+    peers: dict[str, Contender] = {"our plain loop": partial(steps.drop_in, setup, lengths, True)}
+    ways: dict[str, dict[str, bool]] = {
         "train from Python": {},
         SUBJECT: {"is_a_command": True},
         f"{SUBJECT} under ZeRO": {"is_a_command": True, "uses_zero": True},
     }
+    if setup.device.type == "cuda":
+        peers |= steps.stock_peers(setup, lengths, training=True)
+        ways[f"{SUBJECT} with graph replay"] = {"is_a_command": True, "replays": True}
     for subject, options in ways.items():
         if find_spec("deepspeed") or "uses_zero" not in options:
             ours = partial(_trainer, setup, lengths, **options)
@@ -47,6 +50,7 @@ def _trainer(
     is_a_command: bool = False,
     uses_zero: bool = False,
     is_int8: bool = False,
+    replays: bool = False,
 ) -> Work:
     from minbert_fast.training.loop import Trainer
     from minbert_fast.training.request import Request
@@ -57,6 +61,8 @@ def _trainer(
     assignments = ['minbert.tasks={"quora": null, "sts": null}']
     if uses_zero:
         assignments.append("zero_optimization.stage=1")
+    if replays:
+        assignments.append("minbert.graph_replay=true")
     floating = "bf16" if setup.dtype == torch.bfloat16 else "fp32"
     request = Request(
         precision="int8" if is_int8 else floating,

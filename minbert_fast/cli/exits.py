@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import typer
 
-from minbert_fast.errors import InputError, first_line
+from minbert_fast.errors import FallbackWarning, InputError, first_line
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -19,7 +20,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
-        yield
+        with _one_line_fallbacks():
+            yield
         sys.stdout.flush()
     except BrokenPipeError:
         raise  # As after `| head`. Typer ends quietly.
@@ -34,6 +36,22 @@ def one_line_errors() -> Iterator[None]:
             with suppress(OSError):
                 sys.stdout.close()  # Or Python would try again as it exits, with a traceback.
         raise typer.Exit(1) from None
+
+
+@contextmanager
+def _one_line_fallbacks() -> Iterator[None]:
+    """Python would add a path and a line of our source."""
+    usual = warnings.formatwarning
+
+    def formatted(message: Warning | str, category: type[Warning], *place: Any, **rest: Any) -> str:
+        is_ours = issubclass(category, FallbackWarning)
+        return f"{message}\n" if is_ours else usual(message, category, *place, **rest)
+
+    warnings.formatwarning = formatted
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 @contextmanager

@@ -13,13 +13,9 @@ from minbert_fast.cli.exits import one_line_errors
 @one_line_errors()
 def check() -> None:
     """Check each active kernel against its reference, on this device."""
-    from minbert_fast.bench.check import check
+    from minbert_fast.bench.check import check, report
 
-    failures = 0
-    for verdict in check():
-        print(verdict.line, flush=True)
-        failures += not verdict.passed
-    if failures:
+    if report(check()):
         raise typer.Exit(1)
 
 
@@ -46,4 +42,7 @@ def bench(
     """Time the kernels and whole steps beside their peers."""
     from minbert_fast.bench.suite import run
 
-    print(run(size.value, only, output, against or ()))
+    results = run(size.value, only, output, against or ())
+    print(results.tables())
+    if results.failed_cases:
+        raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""What the train command does to its process: its signals and its threads."""
+"""What the train command does to its process: its signals, its threads and its pages."""
 
 import os
 import signal
@@ -36,6 +36,16 @@ class AnyStop(StopRequests):
             return any(child.ppid() != parent for child, parent in self._parents)
         except psutil.NoSuchProcess:
             return True
+
+
+def ask_for_huge_pages() -> None:
+    """Several ranks map each large buffer afresh, and small pages would cost a fifth of a step.
+
+    torch reads this at its first allocation.
+    """
+    has_them = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    if has_them and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def share_cores() -> None:

@@ -74,9 +74,10 @@ def train(
     local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0,
 ) -> None:
     """Fine-tune BERT on your tasks, or on SST-5, Quora and STS at once."""
-    from minbert_fast.cli.takeover import AnyStop, share_cores
+    from minbert_fast.cli.takeover import AnyStop, ask_for_huge_pages, share_cores
 
     stop_requests = AnyStop()  # Before the slow imports.
+    ask_for_huge_pages()
 
     from minbert_fast.process import tune_memory
     from minbert_fast.training.loop import Trainer
@@ -109,7 +110,7 @@ def train(
     try:
         with request.prepared() as job:
             if job.ranks.device.type == "cpu":
-                tune_memory()
+                tune_memory(job.ranks.count)
             metrics = Trainer(job, stop_requests).run()
     except Stopped as stop:
         raise typer.Exit(stop.exit_status) from None

@@ -84,9 +84,18 @@ def share_out(rows: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndar
 
 # For inference, by device. On a CPU, larger batches fall out of the cache.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+# On some GPUs attention pads its batch, and one long text among short ones must not fill the card.
+_PADDED_SHARE = 4
 
 
 def by_token_budget(rows: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     """Cuts rows, in order, into batches of about `budget` tokens."""
     batch_numbers = np.cumsum(lengths[rows]) // budget
-    return np.split(rows, np.flatnonzero(np.diff(batch_numbers)) + 1)
+    batches = np.split(rows, np.flatnonzero(np.diff(batch_numbers)) + 1)
+    return [part for batch in batches for part in _within(batch, lengths, _PADDED_SHARE * budget)]
+
+
+def _within(rows: np.ndarray, lengths: np.ndarray, padded_tokens: int) -> list[np.ndarray]:
+    if len(rows) < 2 or len(rows) * lengths[rows].max() <= padded_tokens:
+        return [rows]
+    return [x for half in np.array_split(rows, 2) for x in _within(half, lengths, padded_tokens)]

@@ -11,10 +11,13 @@ from minbert_fast.encoder import packed
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.errors import warn_fallback
 from minbert_fast.families.views import Encoder
-from minbert_fast.ops import Packing, backend
+from minbert_fast.ops import Packing, backend, torch_internals
 
 _SMALLEST = 64
 _BUCKETS_PER_DOUBLING = 4
+# Training and evaluation, each set of frozen weights and each way to pool take a trace of their
+# own, so a run of several stages passes torch's limit of eight.
+_MOST_TRACES = 128
 
 
 def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
@@ -24,24 +27,37 @@ def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -
     if reason := _eager_reason(encoder, tokens):
         warn_fallback(f"graph_replay has no effect, because {reason}")
         return packed.encode(encoder, tokens, rows)
-    filled = _fill_bucket(tokens)
-    if rows is None:
-        states = _compiled()(encoder, filled)[: tokens.packing.tokens]
-    else:
-        states = _compiled()(encoder, filled, _pad(rows, _bucket(len(rows))))[: len(rows)]
-    return states.clone()  # The next replay overwrites a graph's output.
+    more_rows = None if rows is None else _pad(rows, _bucket(len(rows)))
+    try:
+        with torch_internals.allowing_traces(_MOST_TRACES):
+            states = _compiled()(encoder, fill_bucket(tokens), more_rows)
+    except torch_internals.trace_limit_error():
+        warn_fallback(f"graph_replay has no effect on a pass beyond its first {_MOST_TRACES} kinds")
+        return packed.encode(encoder, tokens, rows)
+    # The next replay overwrites a graph's output.
+    return states[: tokens.packing.tokens if rows is None else len(rows)].clone()
+
+
+def kernel_reason(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why no graph can hold the encoder there. Only our kernels read lengths on the device."""
+    if device.type != "cuda":
+        return "the model is not on a GPU"
+    choice = backend.choose(device, dtype)
+    if not choice.has_kernels:
+        return f"the {choice.name} back end is running"
+    if not backend.has_attention_kernel(choice.name, device):
+        return "attention is using torch's kernel"
+    return None
 
 
 def _eager_reason(encoder: Encoder, tokens: PackedTokens) -> str | None:
     model = encoder.module
-    if (device := tokens.ids.device).type != "cuda":
-        return "the model is not on a GPU"
+    if reason := kernel_reason(tokens.ids.device, model.dtype):
+        return reason
     if tokens.onlookers is not None:
         return "padded positions are computed"
-    if model.training and model.is_gradient_checkpointing:
+    if model.training and encoder.recomputes:
         return "activation checkpointing is on"
-    if backend.choose(device, model.dtype).name == backend.REFERENCE:
-        return "the reference back end is running"
     return None
 
 
@@ -60,7 +76,7 @@ def _bucket(count: int) -> int:
     return max(count + -count % step, _SMALLEST)
 
 
-def _fill_bucket(tokens: PackedTokens) -> PackedTokens:
+def fill_bucket(tokens: PackedTokens) -> PackedTokens:
     """Appends filler sequences. Nothing reads their states, so they add nothing to a gradient."""
     real = tokens.packing
     total, longest = _bucket(real.tokens), _power_of_two(real.max_length)

@@ -1,7 +1,8 @@
 """An encoder's forward pass over packed tokens. It reads the weights of transformers' modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +10,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast import ops
+from minbert_fast.encoder import dense
 from minbert_fast.encoder.onlookers import Onlookers
-from minbert_fast.errors import warn_fallback
 from minbert_fast.families.family import Family
-from minbert_fast.families.views import Branch, Embeddings, Encoder, Layer
+from minbert_fast.families.views import Branch, Embeddings, Encoder, Holder, Layer
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
-from minbert_fast.ops._linear import feed_forward, linear
+from minbert_fast.ops._layer_norm import add_layer_norm_with_copy
+from minbert_fast.ops.dropout import Drawn, draw_together
 
 
 class _Lookup(NamedTuple):
     ids: Tensor
     table: Tensor
     padding_idx: int | None = None
+
+
+class _Stream(NamedTuple):
+    """The residual stream, [tokens, hidden]. A kernel may also have written it in 16 bits."""
+
+    states: Tensor
+    copy: Tensor | None = None
+
+    @property
+    def for_products(self) -> Tensor:
+        return self.states if self.copy is None else self.copy
+
+
+class _Dropouts(NamedTuple):
+    attention: Drawn
+    first_branch: Drawn
+    second_branch: Drawn
 
 
 @dataclass(frozen=True)
@@ -34,55 +53,36 @@ class PackedTokens:
     onlookers: Onlookers | None = None
 
     def to(self, device: torch.device) -> "PackedTokens":
-        tensors = (x.to(device, non_blocking=True) for x in (self.ids, self.types, self.positions))
-        ids, types, positions = tensors
+        columns = torch.stack([self.ids, self.types, self.positions])
+        ids, types, positions = columns.to(device, non_blocking=True)
         return replace(
             self, ids=ids, types=types, positions=positions, packing=self.packing.to(device)
         )
 
 
-def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
-    """The last hidden states, [tokens, hidden]; or only those of `rows`, which is less work."""
-    x = embed(encoder.embeddings, tokens)
-    *early_layers, last_layer = encoder.layers
-    for layer in early_layers:
-        x = run_layer(layer, x, tokens)
-    return finish(encoder, run_layer(last_layer, x, tokens, rows))
+def encode(
+    encoder: Encoder,
+    tokens: PackedTokens,
+    rows: Tensor | None = None,
+    words: Tensor | None = None,
+    before_layer: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The last hidden states, [tokens, hidden]; or only those of `rows`, which is less work.
 
-
-def embed(embeddings: Embeddings, tokens: PackedTokens, words: Tensor | None = None) -> Tensor:
-    """`words` stands in for the word table."""
-    word = _lookup(embeddings.words, tokens.ids) if words is None else _Lookup(tokens.ids, words)
-    position = _lookup(embeddings.positions, tokens.positions)
-    if embeddings.types is None:
-        kind = _Lookup(tokens.types, torch.zeros_like(embeddings.positions.weight[:1]))
-    else:
-        kind = _lookup(embeddings.types, tokens.types)
-    lookups = word, kind, position
-    return ops.embedding_layer_norm(
-        [each.ids for each in lookups],
-        [each.table for each in lookups],
-        embeddings.norm.weight,
-        embeddings.norm.bias,
-        eps=embeddings.norm.eps,
-        dropout=_rate(embeddings.dropout),
-        padding_idx=[each.padding_idx for each in lookups],
-    )
-
-
-def run_layer(layer: Layer, x: Tensor, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
-    """x: [tokens, hidden]. With `rows`, only those are computed."""
-    block, module = _pre_norm_block if layer.is_pre_norm else _post_norm_block, layer.module
-    if module.training and module.gradient_checkpointing and torch.is_grad_enabled():
-        # Behind frozen embeddings, a re-entrant checkpoint would give the layer no gradients.
-        x = x if x.requires_grad else x.detach().requires_grad_()
-        return module._gradient_checkpointing_func(block, layer, x, tokens, rows)
-    return block(layer, x, tokens, rows)
-
-
-def finish(encoder: Encoder, x: Tensor) -> Tensor:
-    """From the last layer's output to the last hidden states."""
-    return x if encoder.final_norm is None else _norm(encoder.final_norm, x)
+    `words` stands in for the word table. Each layer's input passes through `before_layer`.
+    """
+    rates = [rate for layer in encoder.layers for rate in _rates(layer)]
+    first, *rest = draw_together([_rate(encoder.embeddings.dropout), *rates], tokens.ids.device)
+    embeddings, *layers = encoder.holders or [None] * (1 + len(encoder.layers))
+    embed = partial(_embed, encoder.embeddings, tokens, words, first)
+    x = _Stream(embed() if embeddings is None else embeddings(function=embed))
+    for index, (layer, holder) in enumerate(zip(encoder.layers, layers, strict=True)):
+        if before_layer is not None:
+            x = _Stream(before_layer(x.states))
+        dropouts = _Dropouts(*rest[3 * index : 3 * index + 3])
+        only = rows if index == len(layers) - 1 else None
+        x = _run_layer(layer, holder, x, tokens, only, dropouts)
+    return x.states if encoder.final_norm is None else _norm(encoder.final_norm, x.states)
 
 
 def unsupported_reason(family: Family, config: Any) -> str | None:
@@ -106,18 +106,72 @@ def _lookup(table: nn.Embedding, ids: Tensor) -> _Lookup:
     return _Lookup(slots, F.embedding(used, table.weight, table.padding_idx, sparse=True))
 
 
-def _post_norm_block(layer: Layer, x: Tensor, tokens: PackedTokens, rows: Tensor | None) -> Tensor:
-    first, second = layer.attention_branch, layer.feed_forward_branch
-    context, x = _only(rows, _attend(layer, x, tokens), x)
-    x = _add_and_norm(first, *_product_and_bias(layer, first.dense, context), residual=x)
-    return _add_and_norm(second, *_feed_forward(layer, x), residual=x)
+def _embed(
+    embeddings: Embeddings, tokens: PackedTokens, words: Tensor | None, dropout: Drawn
+) -> Tensor:
+    word = _lookup(embeddings.words, tokens.ids) if words is None else _Lookup(tokens.ids, words)
+    position = _lookup(embeddings.positions, tokens.positions)
+    if embeddings.types is None:
+        kind = _Lookup(tokens.types, torch.zeros_like(embeddings.positions.weight[:1]))
+    else:
+        kind = _lookup(embeddings.types, tokens.types)
+    lookups = word, kind, position
+    return ops.embedding_layer_norm(
+        [each.ids for each in lookups],
+        [each.table for each in lookups],
+        embeddings.norm.weight,
+        embeddings.norm.bias,
+        eps=embeddings.norm.eps,
+        dropout=dropout,
+        padding_idx=[each.padding_idx for each in lookups],
+    )
 
 
-def _pre_norm_block(layer: Layer, x: Tensor, tokens: PackedTokens, rows: Tensor | None) -> Tensor:
+def _run_layer(
+    layer: Layer,
+    holder: Holder | None,
+    x: _Stream,
+    tokens: PackedTokens,
+    rows: Tensor | None,
+    dropouts: _Dropouts,
+) -> _Stream:
+    block, module = _pre_norm_block if layer.is_pre_norm else _post_norm_block, layer.module
+    recomputes = module.training and module.gradient_checkpointing and torch.is_grad_enabled()
+    if holder is None and not recomputes:
+        return block(layer, x, tokens, rows, dropouts)
+
+    def on_states(states: Tensor) -> Tensor:
+        return block(layer, _Stream(states), tokens, rows, dropouts).states
+
+    run, states = on_states, x.states
+    if recomputes:
+        # Behind frozen embeddings, a re-entrant checkpoint would give the layer no gradients.
+        states = states if states.requires_grad else states.detach().requires_grad_()
+        run = partial(module._gradient_checkpointing_func, on_states)
+    return _Stream(run(states) if holder is None else holder(states, function=run))
+
+
+def _post_norm_block(
+    layer: Layer, x: _Stream, tokens: PackedTokens, rows: Tensor | None, dropouts: _Dropouts
+) -> _Stream:
     first, second = layer.attention_branch, layer.feed_forward_branch
-    context, x = _only(rows, _attend(layer, _norm(first.norm, x), tokens), x)
-    x = _add(first, *_product_and_bias(layer, first.dense, context), residual=x)
-    return _add(second, *_feed_forward(layer, _norm(second.norm, x)), residual=x)
+    maps = dense.of(layer, x.states)
+    context = _attend(layer, maps.query_key_value(x.for_products), tokens, dropouts.attention)
+    context, residual = _only(rows, context, x.states)
+    x = _add_and_norm(first, *maps.attention_output(context), residual, dropouts.first_branch)
+    hidden = maps.feed_forward(x.for_products)
+    return _add_and_norm(second, *hidden, x.states, dropouts.second_branch)
+
+
+def _pre_norm_block(
+    layer: Layer, stream: _Stream, tokens: PackedTokens, rows: Tensor | None, dropouts: _Dropouts
+) -> _Stream:
+    first, second, x = layer.attention_branch, layer.feed_forward_branch, stream.states
+    maps = dense.of(layer, x)
+    context = _attend(layer, maps.query_key_value(_norm(first.norm, x)), tokens, dropouts.attention)
+    context, x = _only(rows, context, x)
+    x = _add(*maps.attention_output(context), x, dropouts.first_branch)
+    return _Stream(_add(*maps.feed_forward(_norm(second.norm, x)), x, dropouts.second_branch))
 
 
 def _only(rows: Tensor | None, context: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,59 +181,38 @@ def _only(rows: Tensor | None, context: Tensor, x: Tensor) -> tuple[Tensor, Tens
     return context.index_select(0, rows), x.index_select(0, rows)
 
 
-def _attend(layer: Layer, x: Tensor, tokens: PackedTokens) -> Tensor:
-    attention, qkv = layer.attention, _project(layer, layer.query_key_value, x)
-    qkv = qkv.unflatten(1, (3, -1, attention.attention_head_size))  # Heads may have been pruned.
-    rate = attention.dropout.p if attention.training else 0.0
+def _attend(layer: Layer, qkv: Tensor, tokens: PackedTokens, dropout: Drawn) -> Tensor:
+    head_size = layer.attention.attention_head_size
+    qkv = qkv.unflatten(1, (3, -1, head_size))  # Heads may have been pruned.
     if tokens.onlookers is None:
-        return ops.attention(qkv, tokens.packing, dropout=rate).flatten(1)
-    context = ops.attention(qkv[: tokens.packing.tokens], tokens.packing, dropout=rate)
-    return torch.cat([context, tokens.onlookers.attend(qkv, rate)]).flatten(1)
+        return ops.attention(qkv, tokens.packing, dropout=dropout).flatten(1)
+    context = ops.attention(qkv[: tokens.packing.tokens], tokens.packing, dropout=dropout)
+    return torch.cat([context, tokens.onlookers.attend(qkv, dropout.rate)]).flatten(1)
 
 
-def _project(layer: Layer, parts: Sequence[nn.Module], x: Tensor) -> Tensor:
-    """The parts' outputs side by side."""
-    plain = [part for part in parts if isinstance(part, nn.Linear)]
-    if len(plain) == len(parts):
-        return linear(x, [p.weight for p in plain], [p.bias for p in plain], layer.is_int8)
-    outputs = [_project(layer, [p], x) if p in plain else _adapted(layer, p, x) for p in parts]
-    return torch.cat(outputs, 1)
+def _add_and_norm(
+    branch: Branch, x: Tensor, bias: Tensor, residual: Tensor, dropout: Drawn
+) -> _Stream:
+    norm = branch.norm
+    tensors = x, bias, residual, norm.weight, norm.bias
+    return _Stream(*add_layer_norm_with_copy(*tensors, eps=norm.eps, dropout=dropout))
 
 
-def _product_and_bias(layer: Layer, dense: nn.Linear, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Their sum is dense's output. The next kernel adds them."""
-    if isinstance(dense, nn.Linear):
-        return linear(x, [dense.weight], int8=layer.is_int8), dense.bias
-    return _adapted(layer, dense, x), torch.zeros_like(dense.bias)
-
-
-def _feed_forward(layer: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
-    """As `_product_and_bias`."""
-    first, second = layer.expansion, layer.feed_forward_branch.dense
-    if isinstance(first, nn.Linear) and isinstance(second, nn.Linear):
-        return feed_forward(x, first.weight, first.bias, second.weight, layer.is_int8), second.bias
-    return _product_and_bias(layer, second, ops.bias_gelu(*_product_and_bias(layer, first, x)))
-
-
-def _adapted(layer: Layer, lora: Any, x: Tensor) -> Tensor:
-    """A part that is not an `nn.Linear` is LoRA's wrapper of one, and is called."""
-    if not layer.is_int8:
-        return lora(x)
-    warn_fallback("the linear layers that LoRA wraps multiply in floating point, and not in int8")
-    return lora(x.to(lora.weight.dtype))
-
-
-def _add_and_norm(branch: Branch, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
-    norm, rate = branch.norm, _rate(branch.dropout)
-    return ops.add_layer_norm(x, bias, residual, norm.weight, norm.bias, eps=norm.eps, dropout=rate)
-
-
-def _add(branch: Branch, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
-    return residual + F.dropout(x + bias, _rate(branch.dropout))
+def _add(x: Tensor, bias: Tensor, residual: Tensor, dropout: Drawn) -> Tensor:
+    return residual + F.dropout(x + bias, dropout.rate)
 
 
 def _norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     return ops.layer_norm(x, norm.weight, norm.bias, eps=norm.eps)
+
+
+def _rates(layer: Layer) -> tuple[float, float, float]:
+    attention = layer.attention.dropout.p if layer.attention.training else 0.0
+    return (
+        attention,
+        _rate(layer.attention_branch.dropout),
+        _rate(layer.feed_forward_branch.dropout),
+    )
 
 
 def _rate(dropout: nn.Dropout | None) -> float:

@@ -106,6 +106,8 @@ def _pack(
     if isinstance(reads, Tensor):
         read |= reads.cpu().reshape(shape)
     read &= ~real
+    if positions is None and family.position_origin(model.config) is None:
+        _check_length(encoder, real | read)
     order = torch.cat([each.flatten().nonzero().squeeze(1) for each in (real, read)])
     places = order.to(device := given.device, non_blocking=True)
 
@@ -125,6 +127,16 @@ def _pack(
     firsts = (order % shape[1] == 0).nonzero().squeeze(1)
     firsts = firsts[order[firsts].argsort()].to(device, non_blocking=True)
     return _Batch(encoder, tokens, places, firsts)
+
+
+def _check_length(encoder: Encoder, is_used: Tensor) -> None:
+    """On the host, as an assertion that fails on a GPU leaves that GPU unusable."""
+    limit = len(encoder.embeddings.positions.weight)
+    if is_used[:, limit:].any():
+        raise IndexError(
+            f"position id {int(is_used.any(0).nonzero()[-1])} is outside its table of {limit} "
+            f"entries; cut the texts to {limit} tokens"
+        )
 
 
 def _reads_only_first_tokens(encoder: Encoder, reader: Tensor | nn.Module | None) -> bool:
@@ -148,20 +160,18 @@ def _run(
         padded = x.new_zeros(shape[0] * shape[1], x.shape[1])
         return padded.index_copy_(0, batch.places, x).unflatten(0, shape)
 
+    def keep(x: Tensor) -> Tensor:
+        states.append(pad(x))
+        # Through the returned tensor, so that a loss has a gradient with respect to it.
+        return states[-1].flatten(0, 1).index_select(0, batch.places)
+
     if inputs_embeds is None and not keep_states:
         x = graphs.encode(encoder, tokens, rows)
     else:
         if getattr(encoder.module, "graph_replay", False):
             warn_fallback("graph_replay has no effect with inputs_embeds or hidden states")
         words = None if inputs_embeds is None else inputs_embeds.flatten(0, 1)
-        x = packed.embed(encoder.embeddings, tokens, words)
-        for layer in encoder.layers:
-            if keep_states:
-                states.append(pad(x))
-                # Through the returned tensor, so that a loss has a gradient with respect to it.
-                x = states[-1].flatten(0, 1).index_select(0, batch.places)
-            x = packed.run_layer(layer, x, tokens)
-        x = packed.finish(encoder, x if rows is None else x.index_select(0, rows))
+        x = packed.encode(encoder, tokens, rows, words, keep if keep_states else None)
     last = pad(x) if rows is None else x[:, None]
     fields = {"last_hidden_state": last, "hidden_states": (*states, last) if keep_states else None}
     if encoder.pooler is not None:

@@ -52,7 +52,17 @@ def is_hooked(module: nn.Module) -> bool:
         is_harmless = getattr(hook, "__name__", "") in _HARMLESS_HOOKS
         if not (is_harmless and hook.__module__.startswith("transformers.")):
             return True
-    return "forward" in vars(module)
+    return "forward" in vars(module) and not _has_hub_gelu(module)
+
+
+def _has_hub_gelu(module: nn.Module) -> bool:
+    """On a GPU, transformers gives each GELU a kernel from the Hub, which computes the same."""
+    members = vars(module)
+    return (
+        type(module) in _CLASSES[Leaf.GELU]
+        and getattr(members.get("_kernel_repo"), "layer_name", None) == "Gelu"
+        and getattr(members["forward"], "__qualname__", None) == "Gelu.forward"
+    )
 
 
 def is_patched(module: nn.Module, method: str = "forward") -> bool:

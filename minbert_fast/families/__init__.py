@@ -5,7 +5,7 @@ from typing import Any
 from minbert_fast.families.bert import Bert
 from minbert_fast.families.family import Family
 from minbert_fast.families.roberta import Roberta, XLMRoberta
-from minbert_fast.families.views import INT8, Encoder
+from minbert_fast.families.views import HOLDERS, INT8, Encoder
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family
@@ -36,7 +36,7 @@ def of_class(model_class: type) -> Family:
 
 
 def view(model: Any) -> Encoder:
-    encoder = of_class(type(model)).view(model)
+    encoder = of_class(type(model)).view(model)._replace(holders=getattr(model, HOLDERS, ()))
     if not getattr(model, INT8, False):
         return encoder
     return encoder._replace(layers=tuple(x._replace(is_int8=True) for x in encoder.layers))

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 
 # An attribute of transformers' model, which sets `is_int8` in each layer's view.
 INT8 = "_minbert_int8"
+HOLDERS = "_minbert_holders"  # Another, which sets `holders` in its view.
+
+# `holder(*inputs, function=...)` calls the function while some weights are at hand.
+Holder = Callable[..., Tensor]
 
 
 class SelfAttention(Protocol):
@@ -66,6 +70,13 @@ class Encoder(NamedTuple):
     layers: tuple[Layer, ...]
     final_norm: nn.LayerNorm | None = None
     pooler: nn.Module | None = None
+    # Where ranks share the weights out: one for the embeddings, and then one for each layer.
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether activation checkpointing is on."""
+        return any(layer.module.gradient_checkpointing for layer in self.layers)
 
     def depths(self) -> dict[nn.Parameter, int]:
         """In layers down from the heads. The last is at 1, and the embeddings are lowest."""

@@ -20,6 +20,7 @@ from minbert_fast.kinds.head import Encoded, Model
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import RunningScore
 from minbert_fast.ops._linear import check_int8_runs
+from minbert_fast.ops.cards import default_device
 
 Item = TypeVar("Item")
 Texts = Sequence[str]  # Of one example.
@@ -45,7 +46,7 @@ class Runner:
         if precision not in _PRECISIONS:
             raise InputError(f"precision is {precision!r}; expected fp32, bf16 or int8")
         self.saved = load_model(folder.expanduser())
-        self.model = self.saved.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.model = self.saved.model.to(device or default_device())
         self._is_bf16 = precision == "bf16"
         if precision == "int8":
             check_int8_runs(self.model.device)

@@ -16,6 +16,7 @@ from minbert_fast.data.tokens import Sequences, column_groups, example_lengths
 from minbert_fast.errors import InputError
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
 
 if TYPE_CHECKING:
@@ -111,6 +112,10 @@ class HeadSpec(ABC):
     @abstractmethod
     def predictions(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
         """In the form of targets. `outputs` is on the host."""
+
+    def fixed_losses(self, model: MultitaskModel, batch: Encoded) -> Fixed | None:
+        """The batch's `losses`, for graph replay. None if they have no such form."""
+        return None
 
     def probabilities(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
         """[examples, len(probability_names)]"""

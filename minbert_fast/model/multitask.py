@@ -10,13 +10,23 @@ from torch import Tensor, nn
 
 from minbert_fast import families
 from minbert_fast.data.tokens import Sequences, join
-from minbert_fast.encoder.graphs import encode
+from minbert_fast.encoder import graphs, packed
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.families.family import Family
 from minbert_fast.families.views import INT8, Encoder
 from minbert_fast.model.packing import pack
-from minbert_fast.model.pooling import POOLINGS
+from minbert_fast.model.pooling import POOLINGS, FirstToken
 from minbert_fast.ops._linear import linear
+
+ENCODER = "encoder"
+
+
+def module_of(parameter: str) -> str:
+    """The part of the model that a step uses, or leaves idle, as a whole."""
+    first, second, *_ = parameter.split(".")
+    if first == "heads" or second == "pooler":
+        return f"{first}.{second}"
+    return ENCODER if first == "bert" else first
 
 
 def is_built_in(part: Any) -> bool:
@@ -87,12 +97,14 @@ class MultitaskModel(nn.Module, Generic[Spec]):
         encoder, tokens = self.encoder, self._pack(join([sequences for sequences, _ in groups]))
         poolings = [POOLINGS[name] for _, name in groups]
         offsets = tokens.packing.offsets
-        if all(pooling.first_token_only for pooling in poolings):
-            states = encode(encoder, tokens, rows=offsets[:-1])
-            offsets = torch.arange(len(offsets), device=self.device)
-            parts = states.split([len(sequences) for sequences, _ in groups])
-        else:
-            parts = encode(encoder, tokens).split([len(sequences.ids) for sequences, _ in groups])
+        of_firsts = [pooling for pooling in poolings if isinstance(pooling, FirstToken)]
+        if len(of_firsts) == len(poolings):
+            firsts = self._encode(encoder, tokens, rows=offsets[:-1])
+            parts = firsts.split([len(sequences) for sequences, _ in groups])
+            return [
+                x.of_first_tokens(encoder, part) for x, part in zip(of_firsts, parts, strict=True)
+            ]
+        parts = self._encode(encoder, tokens).split([len(sequences.ids) for sequences, _ in groups])
         ends = accumulate(len(sequences) for sequences, _ in groups)
         vectors, start = [], 0
         for pooling, part, end in zip(poolings, parts, ends, strict=True):
@@ -102,13 +114,17 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     def states(self, texts: Sequences, tokens: np.ndarray | None = None) -> Tensor:
         """[tokens, hidden], for a head on tokens: of all in `texts`, or of those chosen."""
-        return encode(
+        return self._encode(
             self.encoder, self._pack(texts), None if tokens is None else self.send(tokens)
         )
 
     def word_logits(self, texts: Sequences, tokens: np.ndarray) -> Tensor:
         assert self.mlm is not None
         return self.mlm(self.states(texts, tokens), self.encoder.embeddings.words.weight)
+
+    def _encode(self, encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
+        """Evaluation's batches are large, so a graph would cost more to record than it saves."""
+        return (graphs.encode if self.training else packed.encode)(encoder, tokens, rows)
 
     def _pack(self, texts: Sequences) -> PackedTokens:
         return pack(texts, self.bert.config).to(self.device)

@@ -7,25 +7,28 @@ from minbert_fast.families.views import Encoder
 
 
 class Pooling:
-    # When it reads only each sequence's first token, the last layer can skip the others.
-    first_token_only = False
-
     def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
-        """states: [tokens, hidden]. offsets: [sequences + 1]. Returns [sequences, hidden]."""
+        """states: [tokens, hidden]. offsets: [sequences + 1], from 0. Returns [sequences, hidden].
+
+        Any tokens after the last offset belong to no sequence.
+        """
         raise NotImplementedError
 
 
 class FirstToken(Pooling):
-    first_token_only = True
+    """The last layer can skip the other tokens."""
 
     def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
-        return states.index_select(0, offsets[:-1])
+        return self.of_first_tokens(encoder, states.index_select(0, offsets[:-1]))
+
+    def of_first_tokens(self, encoder: Encoder, firsts: Tensor) -> Tensor:
+        return firsts
 
 
 class PoolerOutput(FirstToken):
-    def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def of_first_tokens(self, encoder: Encoder, firsts: Tensor) -> Tensor:
         assert encoder.pooler is not None
-        return encoder.pooler(super().__call__(encoder, states, offsets)[:, None])
+        return encoder.pooler(firsts[:, None])
 
 
 class Mean(Pooling):
@@ -40,9 +43,10 @@ class Mean(Pooling):
 
 class Max(Pooling):
     def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
-        owners = torch.repeat_interleave(offsets.diff(), output_size=len(states))
-        floor = states.new_full((len(offsets) - 1, states.shape[1]), -torch.inf)
-        return floor.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax")
+        tokens = torch.arange(len(states), device=states.device)
+        owners = torch.bucketize(tokens, offsets[1:], right=True)
+        floor = states.new_full((len(offsets), states.shape[1]), -torch.inf)
+        return floor.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax")[:-1]
 
 
 POOLINGS: dict[str, Pooling] = {

@@ -101,7 +101,12 @@ def longest_sequence(config: Any) -> int:
 
 def load_encoder(name: str | Path, **options: Any) -> Any:
     """A stock encoder in fp32. `MultitaskModel` reads its weights, and never calls it."""
-    return load_whole(transformers.AutoModel.from_pretrained, name, **_PLAINLY, **options)
+    loaded = load_whole(transformers.AutoModel.from_pretrained, name, **_PLAINLY, **options)
+    encoder = loaded[0] if isinstance(loaded, tuple) else loaded
+    # On a GPU, transformers would fetch kernels from the Hub for modules that never run here.
+    if getattr(encoder, "use_kernels", False):
+        encoder.use_kernels = False
+    return loaded
 
 
 def load_word_predictor(name: str) -> Any:

@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.ops import backend, memory, modes
@@ -15,7 +16,7 @@ from minbert_fast.ops.rows import widened
 MAX_HEAD_SIZE = 128
 
 
-def attention(qkv: Tensor, packing: Packing, *, dropout: float = 0.0) -> Tensor:
+def attention(qkv: Tensor, packing: Packing, *, dropout: float | masks.Drawn = 0.0) -> Tensor:
     """dropout(softmax(q k^T / sqrt(head_size))) v, for each sequence and head.
 
     qkv: [tokens, 3, heads, head_size]. Returns [tokens, heads, head_size].
@@ -27,10 +28,24 @@ def attention(qkv: Tensor, packing: Packing, *, dropout: float = 0.0) -> Tensor:
     if packing.tokens != qkv.shape[0]:
         raise ValueError(f"the packing has {packing.tokens} tokens, but qkv has {qkv.shape[0]}")
     backend.check_same_device(qkv, packing.offsets)
-    name, seed = backend.name_for(qkv), masks.draw_seed(dropout, qkv.device)
-    if name == backend.REFERENCE:
-        return reference(qkv, packing, dropout, seed)
-    return _forward(qkv.contiguous(), packing.offsets, packing.max_length, dropout, seed, name)[0]
+    name = backend.name_for(qkv)
+    if packing.tokens and not backend.has_attention_kernel(name, qkv.device):
+        return _in_one_sdpa_call(qkv, packing, masks.rate_of(dropout))
+    rate, seed = masks.drawn(dropout, qkv.device)
+    if name in (backend.REFERENCE, backend.TORCH):
+        return reference(qkv, packing, rate, seed)
+    return _forward(qkv.contiguous(), packing.offsets, packing.max_length, rate, seed, name)[0]
+
+
+def _in_one_sdpa_call(qkv: Tensor, packing: Packing, rate: float) -> Tensor:
+    """Pads for this step alone, so the layer's matrix products still skip the padding."""
+    slots, key_bias = packing.grid(qkv.dtype)
+    sequences, length = len(packing), key_bias.shape[-1]
+    padded = qkv.new_zeros(sequences * length, *qkv.shape[1:]).index_copy_(0, slots, qkv)
+    q, k, v = (part.transpose(1, 2) for part in padded.unflatten(0, (sequences, length)).unbind(2))
+    with torch.autocast(qkv.device.type, enabled=False):
+        context = F.scaled_dot_product_attention(q, k, v, key_bias, rate)
+    return context.transpose(1, 2).flatten(0, 1).index_select(0, slots)
 
 
 def reference(qkv: Tensor, packing: Packing, rate: float, seed: Tensor | None) -> Tensor:
@@ -87,9 +102,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(qkv, *output, offsets, seed)
     ctx.options = max_length, rate, name
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # Zeros for the statistics would take a launch.
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 6
     if modes.needs_torch_gradient(grad):
         qkv, _, _, offsets, seed = ctx.saved_tensors
         packing, rate = Packing(offsets.diff().tolist()), ctx.options[1]

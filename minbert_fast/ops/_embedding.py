@@ -23,14 +23,14 @@ def embedding_layer_norm(
     bias: Tensor,
     *,
     eps: float = 1e-5,
-    dropout: float = 0.0,
+    dropout: float | masks.Drawn = 0.0,
     padding_idx: Sequence[int | None] = (None, None, None),
 ) -> Tensor:
     """dropout(LayerNorm(the sum of table[ids] over three tables)): [tokens, width].
 
     ids: three of [tokens]. tables: three of [entries, width], for words, token types and positions.
     A table's `padding_idx` row gets no gradient. An id outside its table is an IndexError on the
-    CPU. On a GPU, where checking would stall the host, the kernel gives that token NaNs.
+    CPU. On a GPU, as in `nn.Embedding`, it fails an assertion there, and a later call raises that.
     """
     if not len(ids) == len(tables) == len(padding_idx) == len(_KINDS):
         raise ValueError("ids, tables and padding_idx take three entries: word, type and position")
@@ -44,15 +44,20 @@ def embedding_layer_norm(
             raise ValueError(f"the {kind} table must be [entries, width]; got {list(table.shape)}")
         check_norm(table, weight=weight, bias=bias)
         backend.check_same_device(table, indices)
-    name, seed = backend.name_for(*tables, weight, bias), masks.draw_seed(dropout, weight.device)
+    name = backend.name_for(*tables, weight, bias)
+    if name == backend.TORCH:
+        words, types, positions = map(F.embedding, ids, tables, padding_idx)
+        normalised = _layer_norm.in_torch(words + types + positions, weight, bias, eps)
+        return F.dropout(normalised, masks.rate_of(dropout)).to(tables[0].dtype)
+    rate, seed = masks.drawn(dropout, weight.device)
     if name == backend.REFERENCE:
-        return reference(ids, tables, weight, bias, eps, dropout, seed, padding_idx)
+        return reference(ids, tables, weight, bias, eps, rate, seed, padding_idx)
     padding = [
         _NO_PADDING if row is None else row % len(table)
         for row, table in zip(padding_idx, tables, strict=True)
     ]
     arguments = (tensor.contiguous() for tensor in (*tables, weight, bias))
-    return _forward(*arguments, torch.stack(list(ids)).long(), seed, eps, dropout, name, padding)
+    return _forward(*arguments, torch.stack(list(ids)).long(), seed, eps, rate, name, padding)
 
 
 def reference(

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.ops import backend, memory, modes
@@ -16,6 +17,8 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     name = backend.name_for(x, bias)
     if name == backend.REFERENCE:
         return reference(x, bias)
+    if name == backend.TORCH:
+        return F.gelu(x + bias.to(x.dtype))
     return _forward(as_matrix(x), bias.contiguous(), name).view(x.shape)
 
 

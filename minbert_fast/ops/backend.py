@@ -1,7 +1,6 @@
-"""The one place that chooses among the reference, C++, Triton and CUDA back ends."""
+"""The one place that chooses among the back ends: C++, Triton, CUDA, torch's own, and reference."""
 
 import os
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -13,7 +12,10 @@ from torch import Tensor
 from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.ops import modes, native, torch_internals
 
-REFERENCE, CPU, TRITON, CUDA = "reference", "cpu", "triton", "cuda"
+CPU, TRITON, CUDA = "cpu", "triton", "cuda"
+# The reference is the kernels' definition, dropout masks included, and takes many small steps.
+# The torch back end calls torch's own kernels, as transformers does.
+REFERENCE, TORCH = "reference", "torch"
 # What the kernels take, by the type of their device.
 DTYPES = {
     "cpu": (torch.float32, torch.bfloat16),
@@ -23,47 +25,64 @@ DTYPES = {
 
 class Choice(NamedTuple):
     name: str
-    detail: str  # The instruction set, or why the reference runs.
+    detail: str  # The instruction set, or why no kernel of ours runs.
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.name not in (REFERENCE, TORCH)
 
 
 def forced_name() -> str:
     name = os.environ.get("MINBERT_BACKEND", "")
-    if name not in ("", REFERENCE, CPU, TRITON):
-        raise InputError(f"MINBERT_BACKEND is {name}; expected reference, cpu or triton")
+    if name not in ("", REFERENCE, TORCH, CPU, TRITON):
+        raise InputError(f"MINBERT_BACKEND is {name}; expected cpu, triton, torch or reference")
     return name
 
 
 def choose(device: torch.device, *dtypes: torch.dtype) -> Choice:
     """The ops' back end for such tensors."""
-    name = forced_name() or (TRITON if device.type == "cuda" else CPU)
-    return _choose(name, device, dtypes, _reference_because)
+    choice = _first_that_runs([forced_name() or _usual_name(device)], device, dtypes)
+    if choice.has_kernels or forced_name():
+        return choice
+    if device.type == "cpu" or torch.float64 in dtypes:
+        return Choice(_reference_because(choice.detail), choice.detail)
+    warn_fallback(f"using torch's own kernels, because {choice.detail}")
+    return Choice(TORCH, choice.detail)
+
+
+def _usual_name(device: torch.device) -> str:
+    return TRITON if device.type == "cuda" else CPU
 
 
 def choose_optimizer(device: torch.device, dtype: torch.dtype) -> Choice:
-    """FusedAdamW's. Triton has no optimizer: forcing it leaves each device its own kernel."""
-    name = forced_name()
-    if name in ("", TRITON):
-        name = CUDA if device.type == "cuda" else CPU
-    return _choose(name, device, (dtype,), warn_of_torchs_adamw)
+    """FusedAdamW's. Forcing Triton leaves a CPU its own kernel."""
+    forced = forced_name()
+    if device.type != "cuda" and forced in ("", TRITON):
+        names = [CPU]
+    else:
+        names = [forced] if forced else [CUDA, TRITON]
+    choice = _first_that_runs(names, device, (dtype,))
+    if choice.has_kernels:
+        return Choice(TRITON, "multi-tensor") if choice.name == TRITON else choice
+    if forced not in (REFERENCE, TORCH):
+        warn_fallback(f"FusedAdamW is using torch's AdamW kernel, because {choice.detail}")
+    return choice
 
 
-def warn_of_torchs_adamw(reason: str) -> None:
-    warn_fallback(f"FusedAdamW is using torch's AdamW kernel, because {reason}")
-
-
-def _choose(
-    name: str, device: torch.device, dtypes: tuple[torch.dtype, ...], warn: Callable[[str], object]
+def _first_that_runs(
+    names: list[str], device: torch.device, dtypes: tuple[torch.dtype, ...]
 ) -> Choice:
-    """`name` if it can run, and else the reference. A forced one that cannot run is an error."""
-    if name == REFERENCE:
-        return Choice(REFERENCE, "MINBERT_BACKEND asks for it")
-    try:
-        return Choice(name, _CHECKS[name](device, dtypes))
-    except native.Unavailable as reason:
-        if name == forced_name():
-            raise InputError(f"MINBERT_BACKEND={name} cannot run: {reason}") from None
-        warn(str(reason))
-        return Choice(REFERENCE, str(reason))
+    """Or else the reference. A forced one that cannot run is an error."""
+    for name in names:
+        if name in (REFERENCE, TORCH):
+            return Choice(name, "MINBERT_BACKEND asks for it")
+        try:
+            return Choice(name, _CHECKS[name](device, dtypes))
+        except native.Unavailable as error:
+            reason = str(error)
+    if name == forced_name():
+        raise InputError(f"MINBERT_BACKEND={name} cannot run: {reason}")
+    return Choice(REFERENCE, reason)
 
 
 def name_for(first: Tensor, *others: Tensor) -> str:
@@ -91,6 +110,15 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch_internals.has_avx512_bf16() or torch_internals.has_amx()
+
+
+@torch.compiler.assume_constant_result
+def has_attention_kernel(name: str, device: torch.device) -> bool:
+    """Before Ampere, Triton's products get no tensor cores, and torch's attention does."""
+    if name == TRITON and _is_before_ampere(device):
+        warn_fallback("attention is using torch's kernel, as ours needs compute capability 8.0")
+        return False
+    return name != TORCH
 
 
 def triton_is_interpreted() -> bool:
@@ -127,10 +155,17 @@ def _check_triton(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
     if device.type != "cuda":
         raise native.Unavailable("Triton needs a GPU, or TRITON_INTERPRET=1")
     _check_dtypes("the Triton kernels take", dtypes, DTYPES["cuda"])
-    capability = _capability(device)
-    if capability < (8, 0):
-        raise native.Unavailable("Triton needs a GPU of compute capability 8.0 or later")
-    return "sm_{}{}".format(*capability)
+    is_old = _is_before_ampere(device)
+    if is_old and torch.bfloat16 in dtypes:
+        raise native.Unavailable("this GPU has no bf16; use fp16")
+    if problem := _triton_problem(device):
+        raise native.Unavailable(problem)
+    architecture = "sm_{}{}".format(*_capability(device))
+    return f"{architecture}, with torch's attention" if is_old else architecture
+
+
+def _is_before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and _capability(device) < (8, 0)
 
 
 def _check_cuda(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
@@ -148,7 +183,18 @@ def _check_dtypes(
 
 
 _CHECKS = {CPU: _check_cpu, TRITON: _check_triton, CUDA: _check_cuda}
-_capability = cache(torch.cuda.get_device_capability)
+
+
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+@cache
+def _triton_problem(device: torch.device) -> str:
+    from minbert_fast.ops.triton.self_check import problem
+
+    return problem(device)
 
 
 @cache

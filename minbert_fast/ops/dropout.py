@@ -4,6 +4,9 @@ A backward pass recomputes the mask from the seed, so none is stored. The hash i
 32-bit finaliser over a Weyl sequence: two multiplications an element, where Philox takes ten.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,11 +14,37 @@ _LOW_32 = 0xFFFFFFFF
 _LEVELS = 1 << 24
 
 
+class Drawn(NamedTuple):
+    """A rate whose seed is already drawn. The ops take one in place of a rate."""
+
+    rate: float
+    seed: Tensor | None
+
+
+def draw_together(rates: Sequence[float], device: torch.device) -> list[Drawn]:
+    """In one launch. On a CPU the seeds are those that one draw after another gives."""
+    count = sum(rate > 0 for rate in rates)
+    seeds = iter(torch.randint(1 << 62, (count,), device=device).unbind() if count else ())
+    return [Drawn(_checked(rate), next(seeds) if rate > 0 else None) for rate in rates]
+
+
+def drawn(dropout: float | Drawn, device: torch.device) -> Drawn:
+    return dropout if isinstance(dropout, Drawn) else Drawn(dropout, draw_seed(dropout, device))
+
+
+def rate_of(dropout: float | Drawn) -> float:
+    return dropout.rate if isinstance(dropout, Drawn) else _checked(dropout)
+
+
 def draw_seed(rate: float, device: torch.device) -> Tensor | None:
     """Draws from torch's generator, so `torch.manual_seed` and activation checkpointing work."""
+    return torch.randint(1 << 62, (), device=device) if _checked(rate) > 0 else None
+
+
+def _checked(rate: float) -> float:
     if not 0.0 <= rate <= 1.0:
         raise ValueError(f"dropout must be from 0 to 1; got {rate}")
-    return torch.randint(1 << 62, (), device=device) if rate > 0 else None
+    return rate
 
 
 def threshold_and_scale(rate: float) -> tuple[int, float]:

@@ -58,7 +58,7 @@ def cpu_library() -> ctypes.CDLL:
 
 @cache
 def cuda_library(device: torch.device) -> ctypes.CDLL:
-    library = _load("cuda", if_absent="nvcc was not found when the package was installed")
+    library = _load("cuda", if_absent="no nvcc compiled it when the package was installed")
     with torch.cuda.device(device):
         if error := library.minbert_cuda_probe():
             raise Unavailable(f"the CUDA library cannot run on {device}: {error.decode()}")

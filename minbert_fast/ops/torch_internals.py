@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -57,6 +58,24 @@ def forbids_graph_breaks() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().one_graph
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Without waiting for it. On a GPU a later call raises the error."""
+    torch._assert_async(condition, message)
+
+
+def allowing_traces(limit: int) -> AbstractContextManager[Any]:
+    """How many times `torch.compile` may trace one function."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=limit)
+
+
+def trace_limit_error() -> type[Exception]:
+    from torch._dynamo.exc import FailOnRecompileLimitHit
+
+    return FailOnRecompileLimitHit
 
 
 def has_global_hooks() -> bool:

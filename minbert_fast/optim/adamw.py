@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from minbert_fast.optim import kernels, sharding
+from minbert_fast.optim.update import MOMENTS, STATE_TENSORS, Update
 
 # Code that finds an AdamW may read these. They change nothing here.
 _TORCH_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -90,7 +91,7 @@ class FusedAdamW(torch.optim.AdamW):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         updates = [
-            kernels.Update(param, param.grad, self._checked_state(param, group), group)
+            Update(param, param.grad, self._checked_state(param, group), group)
             for group in self.param_groups
             for param in group["params"]
             if param.grad is not None
@@ -121,15 +122,15 @@ class FusedAdamW(torch.optim.AdamW):
             for name, saved in state_dict["state"].get(key, {}).items():
                 if name == "step":
                     self.state[param][name] = _step_count(float(saved))
-                elif name in kernels.STATE_TENSORS:
+                elif name in STATE_TENSORS:
                     self.state[param][name] = _state_copy(saved, param)
 
-    def _count(self, updates: list[kernels.Update]) -> None:
+    def _count(self, updates: list[Update]) -> None:
         # ZeRO calls step() once per group, so the count lives with the parameter.
         if updates:
             torch._foreach_add_([update.state["step"] for update in updates], 1)
 
-    def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
+    def _apply(self, updates: list[Update], grad_scale: Tensor | float) -> None:
         kernels.apply(updates, grad_scale)
 
     def _fill_groups(self) -> None:
@@ -153,14 +154,14 @@ class FusedAdamW(torch.optim.AdamW):
         state = self.state[param]
         if not isinstance(state.get("step"), Tensor):
             state["step"] = _step_count(state.get("step", 0))
-        for name in kernels.MOMENTS if group["amsgrad"] else kernels.MOMENTS[:2]:
+        for name in MOMENTS if group["amsgrad"] else MOMENTS[:2]:
             if name not in state:
                 state[name] = _state_copy(param, param).zero_()
         if kernels.state_dtype(param) == param.dtype:
             state.pop("master", None)
         elif "master" not in state:
             state["master"] = _state_copy(param, param)
-        own = {name: state[name] for name in kernels.STATE_TENSORS if name in state}
+        own = {name: state[name] for name in STATE_TENSORS if name in state}
         for name, tensor in (own | {"gradient": grad}).items():
             if tensor.shape != param.shape or tensor.device != param.device:
                 raise RuntimeError(

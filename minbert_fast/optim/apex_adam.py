@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from minbert_fast.ops.rows import widened
 from minbert_fast.optim import kernels
 from minbert_fast.optim.adamw import FusedAdamW
+from minbert_fast.optim.update import Update
 
 
 class FusedAdam(FusedAdamW):
@@ -62,7 +63,7 @@ class FusedAdam(FusedAdamW):
             )
         return self._step(closure, grad_scale)
 
-    def _count(self, updates: list[kernels.Update]) -> None:
+    def _count(self, updates: list[Update]) -> None:
         # Apex counts in each group, with or without gradients, and its users' schedules read that.
         for group in self.param_groups:
             if "step" not in group and group["params"]:  # It may go on from torch's state.
@@ -72,7 +73,7 @@ class FusedAdam(FusedAdamW):
         for update in updates:
             update.state["step"].fill_(update.group["step"])
 
-    def _apply(self, updates: list[kernels.Update], grad_scale: Tensor | float) -> None:
+    def _apply(self, updates: list[Update], grad_scale: Tensor | float) -> None:
         if self.adam_w_mode or not any(update.group["weight_decay"] for update in updates):
             return kernels.apply(updates, grad_scale)
         for param, grad, state, group, _ in updates:
@@ -81,6 +82,4 @@ class FusedAdam(FusedAdamW):
             weight = master.where(master.to(param.dtype) == param, param)
             dense = grad.to_dense()  # The penalty reaches every row.
             penalised = (widened(dense) * grad_scale).add_(weight, alpha=group["weight_decay"])
-            kernels.apply(
-                [kernels.Update(param, penalised, state, group | {"weight_decay": 0})], 1.0
-            )
+            kernels.apply([Update(param, penalised, state, group | {"weight_decay": 0})], 1.0)

@@ -1,9 +1,8 @@
 """Runs AdamW's update, and the gradient norm, on the best kernel that each tensor can use."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +11,8 @@ from torch.optim.adamw import adamw as torch_adamw
 from minbert_fast.errors import warn_fallback
 from minbert_fast.ops import abi, backend, modes, native
 from minbert_fast.ops.rows import widened
-from minbert_fast.optim import sparse
-
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-STATE_TENSORS = (*MOMENTS, "master")
-
-
-class Update(NamedTuple):
-    """One parameter's step. Its state's count already includes this step."""
-
-    param: Tensor
-    grad: Tensor
-    state: dict[str, Tensor]
-    group: dict[str, Any]
-    rows: Tensor | None = None  # Where `grad` holds only these rows.
+from minbert_fast.optim import sparse, tables
+from minbert_fast.optim.update import MOMENTS, STATE_TENSORS, Coefficients, Update
 
 
 def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
@@ -34,21 +21,22 @@ def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
     for update in map(_strided, updates):
         batches[update.param.device, update.param.dtype, _unreadable(update)].append(update)
     for (device, dtype, unreadable), batch in batches.items():
-        name = backend.choose_optimizer(device, dtype).name
-        if name != backend.REFERENCE and unreadable:
+        choice = backend.choose_optimizer(device, dtype)
+        if choice.has_kernels and unreadable:
             warn_fallback(f"FusedAdamW is using torch's AdamW kernel for {unreadable}")
-        if name == backend.REFERENCE or unreadable:
+        if not choice.has_kernels or unreadable:
             whole = list(map(_with_every_row, batch))
             _reference(whole, grad_scale, fused=device.type == "cuda" and not unreadable)
             continue
         # The list keeps any copied gradient alive while the kernel holds its address.
         batch = [update._replace(grad=update.grad.contiguous()) for update in batch]
         dense = [update for update in batch if update.rows is None]
-        table = (abi.AdamWTensor * len(dense))(*map(_describe, dense))
-        if name == backend.CUDA:
-            _launch_cuda(table, grad_scale, device)
+        if choice.name == backend.TRITON:
+            tables.apply(dense, _on_device(grad_scale, device))
+        elif choice.name == backend.CUDA:
+            _launch_cuda(_table(dense), grad_scale, device)
         else:
-            native.cpu_library().minbert_adamw(table, len(table), float(grad_scale))
+            native.cpu_library().minbert_adamw(_table(dense), len(dense), float(grad_scale))
         for update in batch:
             if update.rows is not None:
                 moments = [update.state[kind] for kind in MOMENTS if kind in update.state]
@@ -101,16 +89,19 @@ def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
         tensor = given.coalesce().values() if given.is_sparse else given
         plain = tensor.contiguous() if modes.is_plain(tensor) else _whole_norm(tensor)
         batches[plain.device, plain.dtype].append(plain)
-    total = torch.zeros((), dtype=torch.float64, device=next(iter(batches), ("cpu",))[0])
+    totals = []
     for (device, dtype), batch in batches.items():
         if device.type == "cpu" and backend.choose_optimizer(device, dtype).name == backend.CPU:
             entries = (abi.SizedArray(native.array(each), each.numel()) for each in batch)
             table = (abi.SizedArray * len(batch))(*entries)
-            total += native.cpu_library().minbert_sum_of_squares(table, len(table))
+            total = native.cpu_library().minbert_sum_of_squares(table, len(table))
+            totals.append(torch.tensor(total, dtype=torch.float64, device=device))
         else:
             norms = torch._foreach_norm(batch, 2, torch.promote_types(dtype, torch.float32))
-            total += torch.stack(norms).double().square().sum().to(total.device)
-    return total
+            lengths = torch.stack(norms).double()
+            totals.append(lengths @ lengths)
+    first, *others = totals or [torch.zeros((), dtype=torch.float64, device="cpu")]
+    return sum((each.to(first.device) for each in others), first)
 
 
 def _whole_norm(tensor: Any) -> Tensor:
@@ -124,15 +115,12 @@ def clip_scale(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
-def _corrected_step(update: Update) -> float:
-    """The bias corrections fade as steps pass, so an endless count turns them off."""
-    return float(update.state["step"]) if update.group.get("bias_correction", True) else math.inf
+def _table(updates: Sequence[Update]) -> Any:
+    return (abi.AdamWTensor * len(updates))(*map(_describe, updates))
 
 
 def _describe(update: Update) -> Any:
     param, grad, state, group, _ = update
-    lr, step = float(group["lr"]), _corrected_step(update)
-    beta1, beta2 = map(float, group["betas"])
     return abi.AdamWTensor(
         param=native.array(param),
         grad=native.array(grad),
@@ -141,14 +129,7 @@ def _describe(update: Update) -> Any:
         exp_avg_sq=native.pointer(state["exp_avg_sq"]),
         max_exp_avg_sq=native.pointer(state["max_exp_avg_sq"] if group["amsgrad"] else None),
         size=param.numel(),
-        grad_sign=-1.0 if group["maximize"] else 1.0,
-        decay=1.0 - lr * group["weight_decay"],
-        one_minus_beta1=1.0 - beta1,
-        beta2=beta2,
-        one_minus_beta2=1.0 - beta2,
-        step_size=lr / (1.0 - beta1**step),
-        inv_sqrt_bias2=1.0 / math.sqrt(1.0 - beta2**step),
-        eps=group["eps"],
+        **Coefficients.of(group, update.step)._asdict(),
     )
 
 
@@ -186,15 +167,16 @@ def _reference(batch: Sequence[Update], grad_scale: Tensor | float, fused: bool)
         ]
         for param, master in mastered:
             master.copy_(torch.where(master.to(param.dtype) == param, master, param))
-        steps = [_corrected_step(update) - 1 for update in updates]
+        steps = [update.step - 1 for update in updates]
         earlier_steps = torch.tensor(steps, dtype=torch.float32, device="cpu")
+        grads = [x.grad.to(x.state["exp_avg"].dtype).contiguous() for x in updates]
         torch_adamw(
             [update.state.get("master", update.param) for update in updates],
-            [(x.grad.to(x.state["exp_avg"].dtype) * scale).contiguous() for x in updates],
+            list(torch._foreach_mul(grads, scale)) if fused else [x * scale for x in grads],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],
-            list(earlier_steps.to(first.device if fused else "cpu")),
+            list(earlier_steps.to(first.device if fused else "cpu", non_blocking=True)),
             fused=fused,
             has_complex=first.is_complex(),
             beta1=float(group["betas"][0]),

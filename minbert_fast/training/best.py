@@ -15,7 +15,7 @@ class BestPoint:
         self._progress, self._patience = progress, settings.patience
         self._is_on = settings.keep_best or settings.patience is not None
         self._steps, self._tasks = job.plans[-1].steps, list(job.corpus.tasks)
-        self.weights: dict[str, Tensor] = {}
+        self.weights: list[Tensor] = []  # This rank's shards.
         examples = job.corpus.dev_fingerprint(job.evaluator.rows(settings.curve_examples))
         if progress.best_step and progress.curve_fingerprint != examples:
             job.corpus.notes.append(
@@ -24,8 +24,6 @@ class BestPoint:
             )
             progress.best_step = 0
         progress.curve_fingerprint = examples
-        if job.resumed and progress.best_step:
-            self.weights = job.resumed.best_weights()
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -41,7 +39,7 @@ class BestPoint:
         if not best or self._merit(step) > self._merit(best):
             self._progress.best_step = step
             self.weights.clear()  # Or two copies would be in memory.
-            self.weights = {name: master.to("cpu", copy=True) for name, master in engine.weights()}
+            self.weights = engine.state.copy_of_weights()
 
     def _merit(self, step: int) -> tuple[float, float]:
         """Accuracy often ties on a small dev file; the lower loss then wins."""

@@ -1,9 +1,10 @@
 """Decides whether a new run's "auto" precision is int8, by trying it on the run's own model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,9 @@ from minbert_fast.kinds.head import Model
 from minbert_fast.ops.products import own_unit
 from minbert_fast.optim.kernels import sum_of_squares
 from minbert_fast.training.engines.engine import Setup
-from minbert_fast.training.plan import Source, StagePlan
+from minbert_fast.training.plan import StagePlan
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.stepping import Source
 
 MAX_ERROR = 0.08  # Another draw of dropout changes a gradient by about 1.
 # One sentence can spoil a batch, as BERT's attention can tip at any rounding. So where the first
@@ -84,19 +86,36 @@ def _gradient_error(
         torch.manual_seed(step)
         return objective.loss(model, part, rows, step)
 
-    def gradients(value: Tensor) -> list[Tensor]:
-        found = torch.autograd.grad(value, params, allow_unused=True)
-        return [each for each in found if each is not None]
+    # Each gradient is used as it comes, or the trial would set the peak memory of a run under ZeRO.
+    expected: dict[Tensor, Tensor] = {}
+    squares = torch.zeros(2, dtype=torch.float64)  # Of the differences, and of the expected.
+
+    def keep(param: Tensor, grad: Tensor) -> None:
+        expected[param] = grad.bfloat16()  # Its rounding is far below the limit.
+
+    def compare(param: Tensor, grad: Tensor) -> None:
+        wanted = expected.pop(param).float()
+        squares.add_(torch.stack([sum_of_squares([x]) for x in (grad - wanted, wanted)]))
 
     with _training_only(model, params), torch.random.fork_rng(devices=[]):
-        # Copies, so that the second pass can reuse the kernels' memory.
-        expected = [each.clone() for each in gradients(floating.in_precision(ranks.device)(loss)())]
+        _backward(floating.in_precision(ranks.device)(loss)(), params, keep)
         model.use_int8()
-        actual = gradients(loss())
-    differences = torch.stack(
-        [sum_of_squares([a - b]) for a, b in zip(actual, expected, strict=True)]
-    ).sum()
-    return float((ranks.sum(differences) / ranks.sum(sum_of_squares(expected))).sqrt())
+        _backward(loss(), params, compare)
+    differences, total = ranks.sum(squares)
+    return float((differences / total).sqrt())
+
+
+def _backward(
+    loss: Tensor, params: Sequence[Tensor], use: Callable[[Tensor, Tensor], None]
+) -> None:
+    def take(param: Any) -> None:
+        use(param, param.grad)
+        param.grad = None
+
+    with ExitStack() as hooks:
+        for param in params:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(take))
+        loss.backward()
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def prepared(
         ranks.on_first(lambda: run_folder.check(output, resume))
     corpus = Corpus.read(config.settings, tables)
     folder = ranks.on_first(lambda: output or run_folder.new_name())
-    began = Beginning.of(folder) if resume else Beginning()
+    began = Beginning.of(folder if resume else None, ranks)
     with kept_environment():
         setup = configure(config, ranks, folder, began.precision, began.needs_deepspeed)
         kernels = backend.choose(ranks.device, PRECISIONS[setup.precision])
@@ -77,10 +77,12 @@ def prepared(
                 setup = configure(config, ranks, folder, "int8", began.needs_deepspeed)
         model.use_int8(setup.precision == "int8")
 
+    identity = Identity.of(config, corpus, setup, ranks.count, began.needs_deepspeed)
+    if ranks.count > 1:
+        _require_one_run(identity, corpus.dev_fingerprint(evaluator.rows()), ranks)
     with ExitStack() as lock:
         claim = run_folder.claimed(folder, resume)
         corpus.notes += ranks.on_first(lambda: lock.enter_context(claim))
-        identity = Identity.of(config, corpus, setup, ranks.count, began.needs_deepspeed)
         saved = Checkpoints(folder, identity, config.settings.keep_checkpoints, ranks)
         resumed = _resume(saved, model, corpus.notes) if resume else None
         yield Job(
@@ -100,12 +102,29 @@ def prepared(
         )
 
 
+def _require_one_run(identity: Identity, dev: str, ranks: Ranks) -> None:
+    """Each node reads its own files. The model may lie under another path."""
+    own = identity.binding | identity.layout | {"the dev data": dev, "minbert.model": None}
+    first, *others = ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                raise InputError(
+                    f"{key} differs between rank 0 and rank {rank}; give every node the same "
+                    "files and settings"
+                )
+
+
 def _resume(saved: Checkpoints, model: Model, notes: list[str]) -> Checkpoint | None:
-    checkpoint, more_notes = saved.ranks.on_first(saved.latest)
+    checkpoint, more_notes = saved.latest()
     notes += more_notes
     if checkpoint is None:
         return None
-    if saved.ranks.largest(int(not checkpoint.folder.is_dir())):
-        raise InputError(f"not every node sees {checkpoint.folder}; resuming needs a shared folder")
+    if checkpoint.state["version"] == 1 and saved.ranks.largest(
+        int(not checkpoint.folder.is_dir())
+    ):
+        raise InputError(
+            f"not every node sees {checkpoint.folder}; its format needs a shared folder"
+        )
     checkpoint.load_weights(model)
     return checkpoint

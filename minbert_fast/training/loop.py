@@ -9,24 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from minbert_fast.data.sampling import share_out
 from minbert_fast.errors import InputError, option
 from minbert_fast.kinds import metrics
-from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import backend
 from minbert_fast.progress import Bar, Display
 from minbert_fast.storing import writing
 from minbert_fast.training.best import BestPoint
 from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.job import Job
-from minbert_fast.training.plan import Source, StagePlan
+from minbert_fast.training.plan import StagePlan
+from minbert_fast.training.ranks import is_lost_contact
 from minbert_fast.training.results import write_results
+from minbert_fast.training.stepping import Source, Stepper
 from minbert_fast.training.stopping import Stopped, StopRequests
 from minbert_fast.training.storage.checkpoints import Progress
 
-# fp16's loss scale starts at 2^16, and takes a skipped step for each halving.
+# fp16's loss scale takes a skipped step for each halving.
 _SKIPS_IN_A_ROW = {"fp16": 20, "bf16": 5, "fp32": 5, "int8": 5}
 
 
@@ -39,6 +38,7 @@ class Trainer:
         self.resumed_from = self.saved_step = self.progress.step
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
+        self.stepper = Stepper(job.ranks, self.settings.seed, job.config.accumulation)
         self.skips_in_a_row = 0
         every = self.settings.eval_every
         self.eval_every = max(50, math.ceil(self.total_steps / 8)) if every is None else every
@@ -53,6 +53,13 @@ class Trainer:
             except OSError:  # The monitors write too.
                 with writing(job.output, job.checkpoints.way_on):
                     raise
+            except RuntimeError as error:
+                if job.ranks.count == 1 or not is_lost_contact(error):
+                    raise
+                way_on = job.checkpoints.way_on
+                raise InputError(
+                    f"lost contact with another rank, whose output says why{way_on}"
+                ) from None
             write = partial(write_results, job, self.progress, self.resumed_from, outcomes)
             results = job.ranks.on_first(write)
         self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
@@ -68,25 +75,29 @@ class Trainer:
                 with closing(self.start_engine(plan)) as engine:
                     if job.resumed and plan.steps.start < self.resumed_from:
                         job.resumed.load_optimizer(engine)
+                    if job.resumed and plan is job.plans[-1] and self.progress.best_step:
+                        self.best.weights = job.resumed.best_weights(engine)
                     self._train_stage(engine, plan, bar)
                     if plan is job.plans[-1]:
                         outcomes = self._conclude(engine)
-                    engine.gathered()
+                        self.best.weights.clear()
+                    engine.hand_back()
                 # An engine is full of reference cycles, and the next must not join it in memory.
                 del engine
                 gc.collect()
         return outcomes
 
     def start_engine(self, plan: StagePlan) -> Engine:
-        return self.job.setup.start(self.job.model, plan, self.settings, self.job.ranks)
+        return self.job.setup.start(self.job.model, plan.terms(self.settings), self.job.ranks)
 
     def _introduce(self) -> None:
         job, optimizer = self.job, str(self.settings.optimizer)
         for note in job.corpus.notes:
             self.display.say(note)
         if optimizer == "fused":
+            device = torch.device("cpu") if job.setup.offloads_optimizer else job.ranks.device
             optimizer = "FusedAdamW ({}: {})".format(
-                *backend.choose_optimizer(job.ranks.device, torch.float32)
+                *backend.choose_optimizer(device, torch.float32)
             )
         precision = f"{job.setup.precision} autocast" if job.setup.autocast else job.setup.precision
         self.display.say(
@@ -122,19 +133,8 @@ class Trainer:
     def step(
         self, engine: Engine, plan: StagePlan, step: int, source: Source, rows: np.ndarray
     ) -> float:
-        started, progress, ranks = time.perf_counter(), self.progress, self.job.ranks
-        objective = source.objective
-
-        def share(part: np.ndarray, model: MultitaskModel) -> Tensor:
-            return source.loss_weight * objective.loss(model, part, rows, step)
-
-        # Seeded by step and rank, so a resumed run draws the same dropout with no saved state.
-        entropy = np.random.SeedSequence([self.settings.seed, step, ranks.rank])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
-        parts = share_out(rows, objective.lengths, ranks.count * self.job.config.accumulation)
-        shares = [partial(share, part) for part in parts[ranks.rank :: ranks.count]]
-        result = engine.step(shares, source.modules, plan.learning_rate(step))
-
+        started, progress, objective = time.perf_counter(), self.progress, source.objective
+        result = self.stepper(engine, step, source, rows, plan.learning_rate(step))
         loss, tokens = result.loss / source.loss_weight, int(objective.lengths[rows].sum())
         values = {"loss": loss, "lr": result.lr, "grad_norm": result.grad_norm}
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}

@@ -15,6 +15,7 @@ from torch import Tensor
 from minbert_fast.data.masking import Masker
 from minbert_fast.data.tokens import Sequences, example_lengths
 from minbert_fast.kinds.head import Encoded, HeadSpec
+from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.training.ranking import ranking_loss
 
@@ -28,6 +29,10 @@ class Objective(Protocol):
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
     ) -> Tensor: ...
+
+    def fixed_loss(self, model: MultitaskModel, rows: np.ndarray) -> Fixed | None:
+        """`loss` of a whole step, for graph replay. None if it has no such form."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Pairs:
         return losses.sum() / max(1, self.positive[step_rows].sum())
 
 
-class Supervised:
+class Supervised(Objective):
     """A task's own loss."""
 
     def __init__(self, spec: HeadSpec, encoded: Encoded) -> None:
@@ -74,6 +79,14 @@ class Supervised:
     ) -> Tensor:
         batch = self.encoded.take(rows)
         return self._share(self.spec.outputs(model, batch), batch, step_rows)
+
+    def fixed_loss(self, model: MultitaskModel, rows: np.ndarray) -> Fixed | None:
+        losses = self.spec.fixed_losses(model, self.encoded.take(rows))
+        if losses is None:
+            return None
+        terms = max(1, self.spec.terms(self.encoded, rows))
+        key = self.name, terms, losses.key
+        return Fixed(key, losses.inputs, lambda *inputs: losses.compute(*inputs).sum() / terms)
 
     def _share(self, outputs: Tensor, batch: Encoded, step_rows: np.ndarray) -> Tensor:
         terms = self.spec.terms(self.encoded, step_rows)
@@ -105,8 +118,11 @@ class WithRanking(Supervised):
             sides = [side[kept] for side in sides]
         return loss + self.weight * self.pairs.loss(model, sides, rows, step_rows)
 
+    def fixed_loss(self, model: MultitaskModel, rows: np.ndarray) -> None:
+        """The number of positive pairs differs from batch to batch."""
 
-class Ranking:
+
+class Ranking(Objective):
     """The ranking loss alone, on batches of positive pairs."""
 
     def __init__(self, task: str, pairs: Pairs) -> None:
@@ -120,7 +136,7 @@ class Ranking:
         return self.pairs.loss(model, model.pool(self.pairs.groups(rows)), rows, step_rows)
 
 
-class MaskedWords:
+class MaskedWords(Objective):
     def __init__(self, texts: Sequences, masker: Masker, seed: int) -> None:
         self.name, self.extra_modules = "mlm", {"mlm"}
         self.texts, self.masker, self.seed = texts, masker, seed

@@ -13,10 +13,12 @@ from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
 from minbert_fast.kinds.head import Encoded, Model
+from minbert_fast.model.multitask import module_of
 from minbert_fast.settings.loading import Config
-from minbert_fast.settings.schema import Stage
+from minbert_fast.settings.schema import Settings, Stage
 from minbert_fast.settings.task import TaskSettings
 from minbert_fast.training.corpus import Corpus, text_ids
+from minbert_fast.training.engines.engine import Terms
 from minbert_fast.training.objectives import (
     MaskedWords,
     Objective,
@@ -25,24 +27,10 @@ from minbert_fast.training.objectives import (
     Supervised,
     WithRanking,
 )
+from minbert_fast.training.stepping import Source
 from minbert_fast.training.tokeniser import RunTokeniser
 
-ENCODER = "encoder"
 _SAMPLED_STEPS = 2000  # For a first guess at the tokens of a step.
-
-
-@dataclass(frozen=True)
-class Source:
-    """An objective, and how a stage draws from it."""
-
-    objective: Objective
-    loss_weight: float = 1.0
-    sampling_weight: float = 1.0
-    balanced_classes: np.ndarray | None = None
-
-    @property
-    def modules(self) -> set[str]:
-        return {ENCODER, *self.objective.extra_modules}
 
 
 @dataclass(frozen=True)
@@ -68,6 +56,20 @@ class StagePlan:
         for step, choice in zip(self.steps, order, strict=True):
             yield step, self.sources[choice], next(streams[choice])
 
+    def terms(self, settings: Settings) -> Terms:
+        return Terms(
+            trainable=self.trainable,
+            steps=self.steps,
+            batch_size=self.batch_size,
+            lr=self.stage.lr,
+            warmup=self.stage.warmup,
+            layer_lr_decay=self.stage.layer_lr_decay,
+            weight_decay=self.stage.weight_decay,
+            proximal_radius=self.stage.proximal_radius,
+            betas=settings.betas,
+            eps=settings.eps,
+        )
+
     def learning_rate(self, step: int) -> float:
         """Rises over the warm-up and then decays. No step is wasted at a rate of zero."""
         done, total = step - self.steps.start, len(self.steps)
@@ -77,14 +79,6 @@ class StagePlan:
         progress = (done - warmup) / (total - warmup)
         factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.stage.lr * factors.get(self.stage.lr_decay, 1.0)
-
-
-def module_of(parameter: str) -> str:
-    """The part of the model that a step uses, or leaves idle, as a whole."""
-    first, second, *_ = parameter.split(".")
-    if first == "heads" or second == "pooler":
-        return f"{first}.{second}"
-    return ENCODER if first == "bert" else first
 
 
 def plan_stages(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minbert_fast.errors import InputError
+from minbert_fast.ops.cards import default_device
 from minbert_fast.training.stopping import Stopped
 
 Result = TypeVar("Result")
@@ -26,8 +27,8 @@ class Ranks:
     @classmethod
     def from_environment(cls) -> "Ranks":
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        on_gpu = torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
-        device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+        stays_on_cpu = os.environ.get("DS_ACCELERATOR") == "cpu"
+        device = torch.device("cpu") if stays_on_cpu else default_device(local_rank)
         return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), device)
 
     @property
@@ -45,7 +46,7 @@ class Ranks:
             if self.count == 1 or dist.is_initialized():
                 yield
                 return
-            dist.init_process_group(self.backend)
+            self._connect()
             try:
                 yield
             except Stopped:
@@ -53,11 +54,31 @@ class Ranks:
                 raise
             _disconnect_at_exit()  # Not after a fault, when the other ranks may never come.
 
+    def _connect(self) -> None:
+        """A rank on a CPU and one on a GPU would wait for each other for ever."""
+        store, *_ = next(dist.rendezvous("env://", self.rank, self.count))
+        store.set(f"minbert/device/{self.rank}", self.device.type)
+        devices = [store.get(f"minbert/device/{rank}").decode() for rank in range(self.count)]
+        if len(set(devices)) > 1:
+            raise InputError(
+                f"rank {devices.index('cuda')} has a GPU, and rank {devices.index('cpu')} has none "
+                "that it can use; mend that, or set DS_ACCELERATOR=cpu on every node"
+            )
+        own = dist.PrefixStore("default_pg", store)
+        dist.init_process_group(self.backend, store=own, rank=self.rank, world_size=self.count)
+
     def sum(self, values: Tensor) -> Tensor:
-        if self.count > 1:
-            values = values.to(self.device, copy=True)
-            dist.all_reduce(values)
+        return self.sum_in_place(values.to(self.device, copy=True)) if self.count > 1 else values
+
+    def sum_in_place(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values)
         return values
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """The other ranks give any tensor of the same shape and dtype."""
+        if self.count > 1:
+            dist.broadcast(tensor := tensor.to(self.device), 0)
+        return tensor
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's, in their order."""
@@ -68,7 +89,7 @@ class Ranks:
 
     def largest(self, value: int) -> int:
         if self.count > 1:
-            dist.all_reduce(box := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+            dist.all_reduce(box := torch.full((), value, device=self.device), dist.ReduceOp.MAX)
             return int(box)
         return value
 
@@ -84,6 +105,11 @@ class Ranks:
         if isinstance(box[0], InputError):
             raise box[0]
         return box[0]
+
+
+def is_lost_contact(error: RuntimeError) -> bool:
+    """Gloo raises a plain RuntimeError."""
+    return isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error)
 
 
 def _disconnect_at_exit() -> None:

@@ -43,19 +43,17 @@ class Request:
     @contextmanager
     def prepared(self) -> Iterator[Job]:
         ranks = Ranks.from_environment()
-        config = self._load_config(ranks)
-        with (
-            ranks.connected(),
-            prepared(config, self.output, self.resume, ranks, self.tables) as job,
-        ):
-            job.corpus.notes.extend(self._overruled(config))
-            yield job
+        with ranks.connected():
+            config = self._load_config(ranks)
+            with prepared(config, self.output, self.resume, ranks, self.tables) as job:
+                job.corpus.notes.extend(self._overruled(config))
+                yield job
 
     def _load_config(self, ranks: Ranks) -> Config:
         assignments = list(self.assignments)
         if self.batch_size is not None:
             assignments.append(f"train_batch_size={as_setting(self.batch_size)}")
-        began = Beginning.of(self.output) if self.resume and self.output else Beginning()
+        began = Beginning.of(self.output if self.resume else None, ranks)
         reading = self._some("encoding", "ignore_label") | {"no_header": self.no_header or None}
         return load_config(
             self.config,

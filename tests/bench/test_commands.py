@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from itertools import chain, repeat
 from types import SimpleNamespace
 
@@ -14,7 +11,6 @@ from minbert_fast.bench.case import Case, Setup
 from minbert_fast.cli import app
 from minbert_fast.ops import int8
 from minbert_fast.ops.cpu import gelu
-from tests.models import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +81,22 @@ def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
     assert len(saved(tmp_path)["comparisons"]) == 1
 
 
+def test_a_case_that_fails_is_reported_and_a_later_call_adds_it(tmp_path, monkeypatch):
+    def failing_first(case, peer, setup):
+        if "backward" in case.subject:
+            raise RuntimeError("an illegal memory access")
+        return duel.run_duel(case, peer, setup)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(suite, "run_duel", failing_first)
+        done = bench(tmp_path, "GELU")
+    assert done.exit_code == 1 and "it FAILED: an illegal memory access" in done.stdout
+    (measured,) = saved(tmp_path)["comparisons"]
+    later = suite.run("tiny", "GELU", tmp_path, goes_on=True)
+    assert "FAILED" not in later.tables() and not later.failed_cases
+    assert [each == measured for each in saved(tmp_path)["comparisons"]] == [True, False]
+
+
 def test_an_unknown_case_is_an_error_that_lists_the_cases(tmp_path):
     done = bench(tmp_path, "softmax")
     assert done.exit_code == 1 and '"softmax"' in done.stderr and "bias + GELU" in done.stderr
@@ -111,7 +123,7 @@ def test_an_output_that_is_a_file_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_check_passes(device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(device == "cuda"))
     done = CliRunner().invoke(app, ["check"])
     assert done.exit_code == 0, done.stdout
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"ok"}
@@ -135,25 +147,3 @@ def test_check_names_a_wrong_int8_unit(monkeypatch):
     done = CliRunner().invoke(app, ["check"])
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.exit_code == 1 and failed and all("int8" in line for line in failed)
-
-
-@needs_no_gpu
-def test_gpu_check_refuses_to_pass_without_a_gpu():
-    environment = os.environ | {"PYTHON": sys.executable}
-    done = subprocess.run(ROOT / "benchmarks/gpu_check.sh", env=environment, capture_output=True)
-    assert done.returncode == 1 and b"sees no GPU" in done.stderr
-
-
-def test_gpu_checks_commands_need_none_of_the_trainers_packages(tmp_path):
-    hide = "import sys; sys.modules.update(deepspeed=None, duckdb=None, hjson=None, pydantic=None)"
-    (tmp_path / "sitecustomize.py").write_text(hide)
-
-    def printed(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "CI": ""}
-        command = [sys.executable, "-m", *arguments]
-        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
-
-    collected = printed("pytest", "-q", "-m", "gpu", "--collect-only")
-    assert "test_replays_match_the_eager_encoder" in collected and ": needs " in collected
-    table = printed("minbert_fast.bench", "tiny", "AdamW", tmp_path)
-    assert "the training command: not installed: hjson, pydantic" in table

@@ -72,3 +72,10 @@ def test_token_budget_keeps_the_order(lengths, budget):
     batches = by_token_budget(np.arange(len(lengths)), lengths, budget)
     assert np.concatenate(batches).tolist() == list(range(len(lengths)))
     assert all(lengths[batch[1:]].sum() < budget for batch in batches)
+
+
+def test_one_long_text_among_short_ones_cannot_be_padded_without_bound():
+    lengths = np.array([5] * 300 + [500] + [5] * 300)
+    batches = by_token_budget(np.arange(601), lengths, 4096)
+    assert np.concatenate(batches).tolist() == list(range(601))
+    assert max(len(batch) * lengths[batch].max() for batch in batches) <= 4 * 4096

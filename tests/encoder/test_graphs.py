@@ -51,7 +51,7 @@ def traced(monkeypatch):
 
 @given(st.lists(st.one_of(st.integers(0, 512), st.sampled_from([1, 64, 128])), min_size=1))
 def test_a_bucket_holds_its_batch_and_wastes_at_most_a_quarter(lengths):
-    filled = graphs._fill_bucket(tokens_of(lengths))
+    filled = graphs.fill_bucket(tokens_of(lengths))
     packing = filled.packing
     assert packing.lengths[: len(lengths)] == tuple(lengths)
     assert len(filled.ids) == packing.tokens <= max(64, 1.25 * sum(lengths))
@@ -60,7 +60,7 @@ def test_a_bucket_holds_its_batch_and_wastes_at_most_a_quarter(lengths):
 
 def test_an_epoch_of_sentences_needs_few_graphs():
     batches = np.random.default_rng(0).gamma(4, 6, (300, 32)).astype(int)
-    packings = [graphs._fill_bucket(tokens_of(lengths)).packing for lengths in batches]
+    packings = [graphs.fill_bucket(tokens_of(lengths)).packing for lengths in batches]
     assert len({(each.tokens, len(each), each.max_length) for each in packings}) <= 8
 
 
@@ -82,6 +82,25 @@ def test_the_trace_draws_new_dropout_under_autocast(traced):
         first, second = (model(ids).last_hidden_state for _ in range(2))
     second.sum().backward()
     assert not torch.equal(first, second)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+def test_a_run_of_many_stages_passes_torchs_limit_of_traces(traced, monkeypatch):
+    models, tokens = model_pair(num_hidden_layers=1), tokens_of([3, 4])
+
+    def stage(frozen):
+        for model in models:
+            for index, param in enumerate(model.eval().parameters()):
+                param.requires_grad_(index != frozen)
+        states = graphs.encode(view(models[0]), tokens)
+        torch.testing.assert_close(states, packed.encode(view(models[1]), tokens))
+
+    for frozen in range(10):
+        stage(frozen)
+    monkeypatch.setattr(graphs, "_MOST_TRACES", 10)
+    with pytest.warns(FallbackWarning, match="beyond its first 10 kinds"):
+        stage(10)
 
 
 def test_a_cpu_says_that_it_replays_nothing():

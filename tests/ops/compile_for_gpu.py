@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from minbert_fast.ops.rows import MAX_NORM_WIDTH, chunk_sums
-from minbert_fast.ops.triton import attention, embedding, gelu, layer_norm
+from minbert_fast.ops.triton import adamw, attention, embedding, gelu, layer_norm
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # One for each tile width. 26 also takes the path for rows that are not aligned.
@@ -42,6 +42,9 @@ def launch_row_kernels(dtype, stream_dtype, width, dropout):
     options = 1e-12, *dropout
     layer_norm.forward(x, vector, stream, vector, vector, *options, stream)
     layer_norm.backward(stream, x, vector, stream, vector, *options, x, stream, sums)
+    if dtype != stream_dtype:
+        layer_norm.forward(x, vector, stream, vector, vector, *options, stream, x)
+        layer_norm.backward(stream, x, vector, stream, vector, *options, x, stream, sums, x)
     if dropout[1] is None:
         layer_norm.forward(x, None, None, vector, vector, *options, x)
         layer_norm.backward(x, x, None, None, vector, *options, x, x, sums)
@@ -50,6 +53,12 @@ def launch_row_kernels(dtype, stream_dtype, width, dropout):
     embedding.backward(stream, ids, [stream] * 3, vector, *options, x.float(), sums)
     gelu.forward(x, vector, x)
     gelu.backward(x, x, vector, x, sums)
+
+
+def launch_adamw(dtype):
+    tables = torch.zeros(3, 9, dtype=torch.long), torch.zeros(3, 8)
+    adamw.step(*tables, 5, None, dtype, dtype, amsgrad=True, skips_nan=False)
+    adamw.step(*tables, 5, torch.ones(()), dtype, torch.float32, amsgrad=False, skips_nan=True)
 
 
 def resources(kernel):
@@ -80,10 +89,16 @@ def main(architecture):
             print(json.dumps({"kernel": name, "grid": grid, **case, **resources(kernel)}))
 
     JITFunction.run = compile_only
-    for dtype, size, dropout in itertools.product(DTYPES, HEAD_SIZES, DROPOUTS):
+    # Before Ampere there is no bf16, and attention is torch's.
+    dtypes = [each for each in DTYPES if architecture >= 80 or each != torch.bfloat16]
+    head_sizes = HEAD_SIZES if architecture >= 80 else ()
+    for dtype in dtypes:
+        case = {"dtype": str(dtype), "size": 768, "dropout": 0}
+        launch_adamw(dtype)
+    for dtype, size, dropout in itertools.product(dtypes, head_sizes, DROPOUTS):
         case = {"dtype": str(dtype), "size": size, "dropout": dropout[0]}
         launch_attention(dtype, size, dropout)
-    for dtype, size, dropout in itertools.product(DTYPES, WIDTHS, DROPOUTS):
+    for dtype, size, dropout in itertools.product(dtypes, WIDTHS, DROPOUTS):
         case = {"dtype": str(dtype), "size": size, "dropout": dropout[0]}
         launch_row_kernels(dtype, dtype, size, dropout)
         if size == 768:  # Autocast's mix: 16-bit products, fp32 weights and residual.

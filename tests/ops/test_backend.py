@@ -39,7 +39,7 @@ def test_without_the_native_library_the_reference_runs(monkeypatch):
 @pytest.mark.parametrize(
     ("environment", "dtype", "message"),
     [
-        ({"MINBERT_BACKEND": "fast"}, torch.float32, "expected reference, cpu or triton"),
+        ({"MINBERT_BACKEND": "fast"}, torch.float32, "expected cpu, triton, torch or reference"),
         ({"MINBERT_BACKEND": "cpu"}, torch.float16, "not torch.float16"),
         ({"MINBERT_BACKEND": "triton", "TRITON_INTERPRET": "0"}, torch.float32, "needs a GPU"),
         ({"MINBERT_BACKEND": "triton", "TRITON_INTERPRET": "1"}, torch.bfloat16, "interpreter"),

@@ -1,8 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from minbert_fast import ops
+from tests.models import ROOT
 from tests.ops.oracle import assert_matches, dropout_factors, random_gradient, summed
 from tests.ops.test_layer_norm import formula as layer_norm_formula
 
@@ -57,7 +61,17 @@ def test_an_id_outside_its_table(target, bad_id):
     ids, *rest = arguments(target, 3, 8)
     ids[0][1] = bad_id
     if target.device == "cuda":
-        assert ops.embedding_layer_norm(ids, *rest).isnan().all(1).tolist() == [False, True, False]
-    else:
-        with pytest.raises(IndexError):
-            ops.embedding_layer_norm(ids, *rest)
+        pytest.skip("it would leave the GPU unusable, so the next test has a process of its own")
+    with pytest.raises(IndexError):
+        ops.embedding_layer_norm(ids, *rest)
+
+
+@pytest.mark.gpu
+def test_an_id_outside_its_table_stops_a_gpu():
+    program = (
+        "import torch; from minbert_fast import ops; x = torch.ones(4, 8).cuda(); "
+        "ids = [torch.tensor([0, 4]).cuda()] * 3; "
+        "ops.embedding_layer_norm(ids, [x] * 3, x[0], x[0]); torch.cuda.synchronize()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode and "device-side assert" in done.stderr

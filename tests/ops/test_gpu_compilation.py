@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 # Bytes of shared memory for one block. sm_86 and sm_89 cards run sm_80's code with 99 KiB.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     f"{op}.{direction}"
-    for op in ("embedding", "gelu", "layer_norm")
+    for op in ("attention", "embedding", "gelu", "layer_norm")
     for direction in ("_forward", "_backward")
-} | {"attention._forward", "attention._backward_queries", "attention._backward_keys"}
+} | {"adamw._step"}
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", SHARED_MEMORY)]
 
@@ -35,13 +35,14 @@ def compiled(request):
 
 def test_every_kernel_compiles_within_shared_memory(compiled, architecture):
     kernels = compiled[architecture]
-    assert {each["kernel"] for each in kernels} == KERNELS
+    expected = {name for name in KERNELS if architecture >= 80 or "attention" not in name}
+    assert {each["kernel"] for each in kernels} == expected
     assert not [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture]]
 
 
 def test_nothing_spills_at_bert_bases_sizes(compiled, architecture):
     kernels = [each for each in compiled[architecture] if each["size"] in (64, 768)]
-    assert sum(each["size"] == 64 for each in kernels) == 18
+    assert sum(each["size"] == 64 for each in kernels) == (12 if architecture >= 80 else 0)
     assert not [each for each in kernels if each["spilled"]]
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def target(target, monkeypatch):
     """The interpreter would take many minutes over a whole grid, so it runs the end of one."""
     if target.interpreted:
-        run_last_programs(monkeypatch, 24)
+        run_last_programs(monkeypatch, 48)  # Attention's backward pass, for two sequences.
     return target
 
 

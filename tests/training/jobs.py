@@ -114,11 +114,14 @@ def launch(ranks, *arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
 
 
-def launch_command(ranks, *arguments):
-    """The real `deepspeed` command, on CPUs where there are too few GPUs."""
+def free_port():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
+        return unused.getsockname()[1]
+
+
+def launch_command(ranks, *arguments):
+    """The real `deepspeed` command, on CPUs where there are too few GPUs."""
     on_cpus = ["env", "DS_ACCELERATOR=cpu"] if torch.cuda.device_count() < ranks else []
-    launcher = [Path(sys.executable).with_name("deepspeed"), f"--master_port={port}"]
+    launcher = [Path(sys.executable).with_name("deepspeed"), f"--master_port={free_port()}"]
     return [*on_cpus, *launcher, f"--num_accelerators={ranks}", *arguments]

@@ -103,6 +103,8 @@ def main(model, folder):
             base.but({"bf16.enabled": True}, f"bf16-zero{stage}").train()
             base.but(overfitting(Path(folder)), f"best-zero{stage}").train()
             resume_both_ways(base.but(RESUMED, f"saved-zero{stage}"), ranks)
+        with patch.object(Ranks, "backend", "nccl"):  # Gloo then runs a GPU's collectives.
+            scenario("reduce-scatter", model, folder).train()
         mine = slice(2 * ranks.rank, 2 * ranks.rank + 2)
         vectors = torch.eye(4, device=ranks.device)[mine].requires_grad_()
         losses = ranking_loss(

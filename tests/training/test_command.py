@@ -77,15 +77,16 @@ def test_a_forced_back_end_trains_the_same(run, backend, monkeypatch):
 
 
 def test_apex_is_used_where_it_imports(run, monkeypatch):
-    built = []
+    stepped = []
 
     def fused_adam(*args, **options):
-        built.append(torch.optim.AdamW(*args, **options))
-        return built[-1]
+        optimizer = torch.optim.AdamW(*args, **options)
+        optimizer.register_step_post_hook(lambda own, *_: stepped.append(bool(own.state)))
+        return optimizer
 
     monkeypatch.setitem(sys.modules, "apex.optimizers", SimpleNamespace(FusedAdam=fused_adam))
     assert_trains_as_plain_pytorch(run.but(EXACT | {"minbert.optimizer": "apex"}).train())
-    assert built[0].state
+    assert stepped and all(stepped)
 
 
 def test_a_run_that_diverges_stops(run):

@@ -106,7 +106,7 @@ def test_a_loss_scale_changes_no_update(run):
     assert_trains_as_plain_pytorch(run)
     state = json.loads((run.output / "checkpoints/step-6/state.json").read_text())
     assert state["counters"]["loss_scale"] == {
-        "cur_scale": 2**16,
+        "cur_scale": 2**10,
         "cur_iter": 6,
         "last_overflow_iter": -1,
     }
@@ -117,13 +117,11 @@ def test_the_loss_scale_halves_on_an_overflow_and_doubles_after_a_thousand_steps
     for step in range(1003):
         scale.update(overflowed=step == 1)
         powers.append(math.log2(scale.cur_scale))
-    assert powers == [16] + [15] * 1000 + [16] * 2
+    assert powers == [10] + [9] * 1000 + [10] * 2
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
-def test_16_bits_follow_fp32(run, precision, monkeypatch):
-    # A loss scale that starts low, so that no step is skipped.
-    monkeypatch.setattr(plain._LossScale.__init__, "__defaults__", (2.0**8, 0, -1))
+def test_16_bits_follow_fp32(run, precision):
     ours = run.but(EXACT | {"minbert.precision": precision}, precision).train()
     exact = train_plainly(run.but(EXACT))
     assert ours.metrics["train"]["precision"] == precision

@@ -22,13 +22,13 @@ PATIENCE = 300  # Seconds. It only keeps a fault from hanging the tests.
 
 
 class Job:
-    def __init__(self, run, command):
+    def __init__(self, run, command, cwd=ROOT):
         self.run, self._log = run, run.output.with_suffix(".log")
         with self._log.open("w") as log:
             options = {"stdout": log, "stderr": log, "start_new_session": True}
             # A shell's background job ignores SIGINT, and would hand that down.
             options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-            self.top = psutil.Popen([*command, *run.flags, "--resume"], cwd=ROOT, **options)
+            self.top = psutil.Popen(command, cwd=cwd, **options)
         self.processes = [self.top]
 
     @property
@@ -56,6 +56,11 @@ class Job:
         assert self.top.poll() is None, self.said
         self.processes += self.top.children(recursive=True)
 
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.top.pid, signal.SIGKILL)
+        self.top.wait()
+
     def has_ended(self):
         for process in self.processes:
             with suppress(psutil.NoSuchProcess):
@@ -67,16 +72,14 @@ class Job:
 @contextmanager
 def training(run, ranks):
     """A job that is past a save. After the block, all its processes must end by themselves."""
-    alone = [sys.executable, "train.py"]
-    job = Job(run, launch_command(ranks, "train.py") if ranks > 1 else alone)
+    command = launch_command(ranks, "train.py") if ranks > 1 else [sys.executable, "train.py"]
+    job = Job(run, [*command, *run.flags, "--resume"])
     try:
         job.wait_for_a_save()
         yield job
         job.wait_until(job.has_ended)
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(job.top.pid, signal.SIGKILL)
-        job.top.wait()
+        job.kill()
 
 
 def assert_saved_and_stopped(job):

@@ -68,6 +68,10 @@ def test_one_rank_and_two_give_plain_pytorchs_result(name, two_ranks, tiny_bert,
         assert losses == pytest.approx(predictions.outcome.losses, rel=1e-3, abs=1e-4)
 
 
+def test_stage_1s_reduce_scatter_gives_plain_pytorchs_result(two_ranks):
+    assert_trains_as_plain_pytorch(two_ranks("reduce-scatter"))
+
+
 @every_stage
 def test_two_ranks_resume_exactly(two_ranks, stage):
     resumed = two_ranks(f"saved-zero{stage}-resumed")

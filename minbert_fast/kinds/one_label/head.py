@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minbert_fast.data.tokens import join
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, HeadSpec
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.kinds.one_label.losses import LOSSES, Loss
+from minbert_fast.model.fixed import Fixed, pooled
 from minbert_fast.model.heads import HEADS, Head, HeadShape
-from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.model.multitask import MultitaskModel, is_built_in
+from minbert_fast.model.pooling import POOLINGS
 
 if TYPE_CHECKING:
     from minbert_fast.model.saving import Saved
@@ -91,6 +94,21 @@ class PooledHead(HeadSpec):
     def losses(self, outputs: Tensor, batch: Encoded) -> Tensor:
         targets = torch.from_numpy(batch.targets).to(outputs.device, non_blocking=True)
         return self.build_loss()(outputs, targets.float())
+
+    def fixed_losses(self, model: MultitaskModel, batch: Encoded) -> Fixed | None:
+        head, loss = model.heads[self.task.name], self.build_loss()
+        # A user's own may hold a state, or branch on a value.
+        if not (is_built_in(type(head)) and is_built_in(type(loss))):
+            return None
+        vectors = pooled(model.encoder, join(batch.inputs), POOLINGS[self.pooling])
+        sides = len(batch.inputs)
+
+        def compute(numbers: Tensor, targets: Tensor) -> Tensor:
+            return loss(head(*vectors.compute(numbers).chunk(sides)), targets)
+
+        return Fixed(
+            vectors.key, (*vectors.inputs, torch.from_numpy(batch.targets).float()), compute
+        )
 
     def predictions(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
         return self.build_loss().predict(outputs).numpy()

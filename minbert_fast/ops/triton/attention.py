@@ -1,6 +1,6 @@
 """Attention with an online softmax. A program takes one tile of one head of one sequence.
 
-The backward pass is two kernels, one over queries and one over keys, so that neither needs atomics.
+In the backward pass half the programs go over queries and half over keys, so none needs atomics.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from minbert_fast.ops.triton.dropout import drop, dropout_arguments
 from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch
 
 # These change from batch to batch, or gain nothing from being known.
-_UNSPECIALISED = ["tiles", "heads", "threshold"]
+_UNSPECIALISED = ["tiles", "heads", "Seed", "threshold"]
 
 
 def forward(
@@ -40,9 +40,7 @@ def backward(
     seed: Tensor | None,
     grad_qkv: Tensor,
 ) -> None:
-    shared = qkv, grad, stats, stats.new_empty(stats.shape[:2]), grad_qkv
-    _launch(_backward_queries, (*shared, out), offsets, max_length, rate, seed)
-    _launch(_backward_keys, shared, offsets, max_length, rate, seed)
+    _launch(_backward, (qkv, out, grad, stats, grad_qkv), offsets, max_length, rate, seed, 2)
 
 
 def _launch(
@@ -52,6 +50,7 @@ def _launch(
     max_length: int,
     rate: float,
     seed: Tensor | None,
+    programs_a_tile: int = 1,
 ) -> None:
     qkv = tensors[0]
     heads, head_size = qkv.shape[2:]
@@ -60,7 +59,7 @@ def _launch(
     tiles = triton.cdiv(max_length, tile)
     launch(
         kernel,
-        (len(offsets) - 1) * heads * tiles,
+        (len(offsets) - 1) * heads * tiles * programs_a_tile,
         *tensors,
         offsets,
         tiles,
@@ -76,9 +75,10 @@ def _launch(
 
 
 @triton.jit
-def _locate(Offsets: Pointer, tiles: Scalar, heads: Scalar, TILE: tl.constexpr) -> Any:
+def _locate(
+    program: Scalar, Offsets: Pointer, tiles: Scalar, heads: Scalar, TILE: tl.constexpr
+) -> Any:
     """This program's head, its sequence's first token and length, and its tile's start."""
-    program = tl.program_id(0)
     sequence = program // (tiles * heads)
     first = tl.load(Offsets + sequence)
     length = (tl.load(Offsets + sequence + 1) - first).to(tl.int32)
@@ -122,6 +122,28 @@ def _dot(a: Block, b: Block) -> Block:
     return tl.dot(a.to(b.dtype), b, input_precision="ieee")
 
 
+@triton.jit
+def _scores(q: Block, k: Block, keys: Block, length: Scalar, scale: Scalar) -> Block:
+    """Always this very product: k q^T could round differently, and miss the saved peak."""
+    return tl.where(keys[None, :] < length, _dot(q, tl.trans(k)) * scale, float("-inf"))
+
+
+@triton.jit
+def _load_grad(
+    Grad: Pointer,
+    Out: Pointer,
+    stride: Scalar,
+    queries: Block,
+    length: Scalar,
+    size: Scalar,
+    WIDTH: tl.constexpr,
+) -> Any:
+    """With each query's sum(weight * grad_weight), which equals out . grad."""
+    grad = _load(Grad, stride, queries, length, size, WIDTH)
+    out = _load(Out, stride, queries, length, size, WIDTH)
+    return grad, tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1)
+
+
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def _forward(
     QKV: Pointer,
@@ -138,7 +160,7 @@ def _forward(
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    head, first, length, start = _locate(Offsets, tiles, heads, TILE)
+    head, first, length, start = _locate(tl.program_id(0), Offsets, tiles, heads, TILE)
     if start >= length:
         return
     hidden = heads * size
@@ -154,7 +176,7 @@ def _forward(
         keys = key_start + tl.arange(0, TILE)
         k = _load(Q + hidden, 3 * hidden, keys, length, size, WIDTH)
         v = _load(Q + 2 * hidden, 3 * hidden, keys, length, size, WIDTH)
-        scores = tl.where(keys[None, :] < length, _dot(q, tl.trans(k)) * scale, float("-inf"))
+        scores = _scores(q, k, keys, length, scale)
         top = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - top[:, None])
         rescale = tl.exp(peak - top)
@@ -170,58 +192,11 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
-def _backward_queries(
+def _backward(
     QKV: Pointer,
-    Grad: Pointer,
-    Stats: Pointer,
-    Deltas: Pointer,
-    GradQKV: Pointer,
     Out: Pointer,
-    Offsets: Pointer,
-    tiles: Scalar,
-    heads: Scalar,
-    size: Scalar,
-    scale: Scalar,
-    Seed: Pointer,
-    threshold: Scalar,
-    keep_scale: Scalar,
-    TILE: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    head, first, length, start = _locate(Offsets, tiles, heads, TILE)
-    if start >= length:
-        return
-    hidden = heads * size
-    in_qkv, in_out = first * 3 * hidden + head * size, first * hidden + head * size
-    queries = start + tl.arange(0, TILE)
-    rows = (first + queries) * heads + head
-    q = _load(QKV + in_qkv, 3 * hidden, queries, length, size, WIDTH)
-    grad = _load(Grad + in_out, hidden, queries, length, size, WIDTH)
-    out = _load(Out + in_out, hidden, queries, length, size, WIDTH)
-    peak, inv_total = _load_stats(Stats, rows, queries < length)
-    # The softmax's backward needs sum(weight * grad_weight), which equals out . grad.
-    deltas = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1)
-    tl.store(Deltas + rows, deltas, mask=queries < length)
-
-    grad_q = tl.zeros([TILE, WIDTH], tl.float32)
-    for key_start in range(0, length, TILE):
-        keys = key_start + tl.arange(0, TILE)
-        k = _load(QKV + in_qkv + hidden, 3 * hidden, keys, length, size, WIDTH)
-        v = _load(QKV + in_qkv + 2 * hidden, 3 * hidden, keys, length, size, WIDTH)
-        scores = tl.where(keys[None, :] < length, _dot(q, tl.trans(k)) * scale, float("-inf"))
-        weights = tl.exp(scores - peak[:, None]) * inv_total[:, None]
-        grad_weights = _dot(grad, tl.trans(v))
-        grad_weights = drop(grad_weights, rows[:, None], keys[None, :], Seed, threshold, keep_scale)
-        grad_q += _dot(weights * (grad_weights - deltas[:, None]), k)
-    _store(GradQKV + in_qkv, 3 * hidden, queries, length, size, grad_q * scale)
-
-
-@triton.jit(do_not_specialize=_UNSPECIALISED)
-def _backward_keys(
-    QKV: Pointer,
     Grad: Pointer,
     Stats: Pointer,
-    Deltas: Pointer,
     GradQKV: Pointer,
     Offsets: Pointer,
     tiles: Scalar,
@@ -234,30 +209,46 @@ def _backward_keys(
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    head, first, length, start = _locate(Offsets, tiles, heads, TILE)
+    head, first, length, start = _locate(tl.program_id(0) // 2, Offsets, tiles, heads, TILE)
     if start >= length:
         return
     hidden = heads * size
     in_qkv, in_out = first * 3 * hidden + head * size, first * hidden + head * size
-    keys = start + tl.arange(0, TILE)
-    k = _load(QKV + in_qkv + hidden, 3 * hidden, keys, length, size, WIDTH)
-    v = _load(QKV + in_qkv + 2 * hidden, 3 * hidden, keys, length, size, WIDTH)
+    Q, GradQ, Out, Grad = QKV + in_qkv, GradQKV + in_qkv, Out + in_out, Grad + in_out
+    own = start + tl.arange(0, TILE)
 
-    grad_k = tl.zeros([TILE, WIDTH], tl.float32)
-    grad_v = tl.zeros([TILE, WIDTH], tl.float32)
-    for query_start in range(0, length, TILE):
-        queries = query_start + tl.arange(0, TILE)
-        rows = (first + queries) * heads + head
-        q = _load(QKV + in_qkv, 3 * hidden, queries, length, size, WIDTH)
-        grad = _load(Grad + in_out, hidden, queries, length, size, WIDTH)
-        peak, inv_total = _load_stats(Stats, rows, queries < length)
-        deltas = tl.load(Deltas + rows, mask=queries < length, other=0.0)
-        # The forward pass's very product: k q^T could round differently, and miss the saved peak.
-        scores = tl.where(keys[None, :] < length, _dot(q, tl.trans(k)) * scale, float("-inf"))
-        weights = tl.exp(scores - peak[:, None]) * inv_total[:, None]
-        kept = drop(weights, rows[:, None], keys[None, :], Seed, threshold, keep_scale)
-        grad_scores = kept * _dot(grad, tl.trans(v)) - weights * deltas[:, None]
-        grad_v += _dot(tl.trans(kept.to(q.dtype)), grad)
-        grad_k += _dot(tl.trans(grad_scores.to(q.dtype)), q)
-    _store(GradQKV + in_qkv + hidden, 3 * hidden, keys, length, size, grad_k * scale)
-    _store(GradQKV + in_qkv + 2 * hidden, 3 * hidden, keys, length, size, grad_v)
+    if tl.program_id(0) % 2 == 0:  # This tile's queries, against every key.
+        rows = (first + own) * heads + head
+        q = _load(Q, 3 * hidden, own, length, size, WIDTH)
+        grad, deltas = _load_grad(Grad, Out, hidden, own, length, size, WIDTH)
+        peak, inv_total = _load_stats(Stats, rows, own < length)
+        grad_q = tl.zeros([TILE, WIDTH], tl.float32)
+        for key_start in range(0, length, TILE):
+            keys = key_start + tl.arange(0, TILE)
+            k = _load(Q + hidden, 3 * hidden, keys, length, size, WIDTH)
+            v = _load(Q + 2 * hidden, 3 * hidden, keys, length, size, WIDTH)
+            weights = (
+                tl.exp(_scores(q, k, keys, length, scale) - peak[:, None]) * inv_total[:, None]
+            )
+            grad_kept = _dot(grad, tl.trans(v))
+            grad_kept = drop(grad_kept, rows[:, None], keys[None, :], Seed, threshold, keep_scale)
+            grad_q += _dot(weights * (grad_kept - deltas[:, None]), k)
+        _store(GradQ, 3 * hidden, own, length, size, grad_q * scale)
+    else:  # This tile's keys and values, against every query.
+        k = _load(Q + hidden, 3 * hidden, own, length, size, WIDTH)
+        v = _load(Q + 2 * hidden, 3 * hidden, own, length, size, WIDTH)
+        grad_k = tl.zeros([TILE, WIDTH], tl.float32)
+        grad_v = tl.zeros([TILE, WIDTH], tl.float32)
+        for query_start in range(0, length, TILE):
+            queries = query_start + tl.arange(0, TILE)
+            rows = (first + queries) * heads + head
+            q = _load(Q, 3 * hidden, queries, length, size, WIDTH)
+            grad, deltas = _load_grad(Grad, Out, hidden, queries, length, size, WIDTH)
+            peak, inv_total = _load_stats(Stats, rows, queries < length)
+            weights = tl.exp(_scores(q, k, own, length, scale) - peak[:, None]) * inv_total[:, None]
+            kept = drop(weights, rows[:, None], own[None, :], Seed, threshold, keep_scale)
+            grad_scores = kept * _dot(grad, tl.trans(v)) - weights * deltas[:, None]
+            grad_v += _dot(tl.trans(kept.to(q.dtype)), grad)
+            grad_k += _dot(tl.trans(grad_scores.to(q.dtype)), q)
+        _store(GradQ + hidden, 3 * hidden, own, length, size, grad_k * scale)
+        _store(GradQ + 2 * hidden, 3 * hidden, own, length, size, grad_v)

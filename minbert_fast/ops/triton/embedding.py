@@ -1,11 +1,13 @@
 """The embedding sum, LayerNorm and dropout. The backward pass looks the rows up again."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from minbert_fast.ops import torch_internals
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
 from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch
 from minbert_fast.ops.triton.rows import (
@@ -35,7 +37,12 @@ def forward(
     options = tiling(out.shape[1])
     scalars = *map(len, tables), *out.shape, eps, *dropout_arguments(rate, seed)
     programs = triton.cdiv(len(out), options["ROWS"])
-    launch(_forward, programs, ids, *tables, weight, bias, out, *scalars, **options)
+    all_known = ids.new_ones(())
+    launch(_forward, programs, ids, *tables, weight, bias, out, all_known, *scalars, **options)
+    # It stops the device before a backward pass could write outside a table's gradient.
+    torch_internals.assert_on_device(
+        all_known, "a word id, a token type id or a position is outside its embedding table"
+    )
 
 
 def backward(
@@ -55,6 +62,12 @@ def backward(
 
 
 @triton.jit
+def _load_ids(entries: Scalar, Ids: Pointer, rows: Block, count: Scalar) -> Any:
+    ids = tl.load(Ids + rows, mask=rows < count, other=0)
+    return ids, (ids >= 0) & (ids < entries)
+
+
+@triton.jit
 def _look_up(
     Table: Pointer,
     entries: Scalar,
@@ -64,10 +77,8 @@ def _look_up(
     columns: Block,
     width: Scalar,
 ) -> Block:
-    ids = tl.load(Ids + rows, mask=rows < count, other=0)
-    known = (ids >= 0) & (ids < entries)
-    values = load_float(Table + ids * width + columns, known & (columns < width))
-    return tl.where(known, values, float("nan"))
+    ids, known = _load_ids(entries, Ids, rows, count)
+    return load_float(Table + ids * width + columns, known & (columns < width))
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
@@ -79,6 +90,7 @@ def _forward(
     Weight: Pointer,
     Bias: Pointer,
     Out: Pointer,
+    AllKnown: Pointer,
     words: Scalar,
     types: Scalar,
     positions: Scalar,
@@ -93,6 +105,10 @@ def _forward(
 ) -> None:
     rows, columns = row_numbers(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
     inside = (rows < count) & (columns < width)
+    _, word_known = _load_ids(words, Ids, rows, count)
+    _, type_known = _load_ids(types, Ids + count, rows, count)
+    _, position_known = _load_ids(positions, Ids + count + count, rows, count)
+    tl.store(AllKnown + 0 * rows, 0, mask=~(word_known & type_known & position_known))
     x = _look_up(Words, words, Ids, rows, count, columns, width)
     x += _look_up(Types, types, Ids + count, rows, count, columns, width)
     x += _look_up(Positions, positions, Ids + count + count, rows, count, columns, width)

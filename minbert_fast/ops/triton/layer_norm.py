@@ -28,9 +28,10 @@ def forward(
     rate: float,
     seed: Tensor | None,
     out: Tensor,
+    copy: Tensor | None = None,
 ) -> None:
     options = tiling(x.shape[1])
-    tensors = x, x_bias, residual, weight, bias, out
+    tensors = x, x_bias, residual, weight, bias, out, copy
     programs = triton.cdiv(len(x), options["ROWS"])
     launch(_forward, programs, *tensors, *x.shape, eps, *dropout_arguments(rate, seed), **options)
 
@@ -47,8 +48,9 @@ def backward(
     grad_x: Tensor,
     grad_residual: Tensor,
     sums: Tensor,
+    grad_copy: Tensor | None = None,
 ) -> None:
-    tensors = grad, x, x_bias, residual, weight, grad_x, grad_residual, sums
+    tensors = grad, grad_copy, x, x_bias, residual, weight, grad_x, grad_residual, sums
     scalars = *x.shape, eps, *dropout_arguments(rate, seed)
     launch(_backward, len(sums), *tensors, *scalars, CHUNK=CHUNK_ROWS, **tiling(x.shape[1]))
 
@@ -61,6 +63,7 @@ def _forward(
     Weight: Pointer,
     Bias: Pointer,
     Out: Pointer,
+    Copy: Pointer,
     count: Scalar,
     width: Scalar,
     eps: Scalar,
@@ -79,12 +82,16 @@ def _forward(
     normalised, _ = normalise(x, rows < count, inside, width, eps)
     weight = load_float(Weight + columns, columns < width)
     bias = load_float(Bias + columns, columns < width)
-    tl.store(Out + at, normalised * weight + bias, mask=inside)
+    out = normalised * weight + bias
+    tl.store(Out + at, out, mask=inside)
+    if Copy is not None:
+        tl.store(Copy + at, out, mask=inside)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _backward(
     Grad: Pointer,
+    GradCopy: Pointer,
     X: Pointer,
     XBias: Pointer,
     Residual: Pointer,
@@ -117,6 +124,8 @@ def _backward(
             x += load_float(Residual + at, inside)
         normalised, inv_std = normalise(x, rows < count, inside, width, eps)
         grad = load_float(Grad + at, inside)
+        if GradCopy is not None:
+            grad += load_float(GradCopy + at, inside)
         grad_weight += grad * normalised
         grad_bias += grad
         grad = normalise_backward(grad * weight, normalised, inv_std, width)

@@ -9,7 +9,7 @@ from minbert_fast.ops import rows
 from minbert_fast.ops.triton.launch import Block, Pointer, Scalar
 
 CHUNK_ROWS = rows.CHUNK_ROWS["triton"]
-UNSPECIALISED = ["count", "threshold"]
+UNSPECIALISED = ["count", "Seed", "threshold"]
 
 
 def tiling(width: int) -> dict[str, int]:

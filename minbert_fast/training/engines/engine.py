@@ -1,17 +1,18 @@
 """`Engine`: what takes a stage's steps, and the `Setup` that starts one."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
-from minbert_fast.settings.schema import Settings
-from minbert_fast.training.plan import StagePlan
+from minbert_fast.training.engines.state import State
 from minbert_fast.training.ranks import Ranks
 
 # What the products give.
@@ -22,8 +23,33 @@ PRECISIONS = {
     "int8": torch.bfloat16,
 }
 HALF_PRECISIONS = ("bf16", "fp16")
-MOMENTS = ("exp_avg", "exp_avg_sq")
+# fp16's loss scale starts at 2 to this power. BERT's first gradients overflow at the usual 16.
+FIRST_SCALE_POWER = 10
 Computation = Callable[[MultitaskModel], Tensor]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What an engine must know of a stage."""
+
+    trainable: list[str]
+    steps: range
+    batch_size: int
+    lr: float
+    warmup: float = 0.0
+    layer_lr_decay: float = 1.0
+    weight_decay: float = 0.0
+    proximal_radius: float | None = None
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+
+class Share(Protocol):
+    """A micro-batch's share of a step's loss."""
+
+    def loss(self, model: MultitaskModel) -> Tensor: ...
+
+    def fixed_loss(self, model: MultitaskModel) -> Fixed | None: ...
 
 
 @dataclass(frozen=True)
@@ -31,20 +57,22 @@ class StepResult:
     loss: float
     lr: float
     grad_norm: float
-    applied: bool  # False when a non-finite gradient left the weights as they were.
+
+    @property
+    def applied(self) -> bool:
+        """False when a non-finite gradient left the weights as they were."""
+        return math.isfinite(self.grad_norm)
 
 
 class Engine(ABC):
-    """Every rank makes the same calls.
+    """Every rank makes the same calls. The model that it starts on is its own until `hand_back`."""
 
-    Tensors go in and out whole, in fp32 and by parameter name, so that any engine can resume from
-    any other's checkpoint.
-    """
+    state: State
 
     @abstractmethod
-    def step(self, shares: Sequence[Computation], modules: set[str], lr: float) -> StepResult:
-        """One optimizer step. `shares` are this rank's micro-batches' shares of the loss, and
-        `modules` the parts of the model that they use."""
+    def step(self, shares: Sequence[Share], modules: set[str], lr: float) -> StepResult:
+        """One optimizer step. `shares` are this rank's, and `modules` the parts of the model that
+        they use."""
 
     @abstractmethod
     def infer(self, computation: Computation) -> Tensor:
@@ -54,18 +82,13 @@ class Engine(ABC):
     def log(self, step: int, values: dict[str, float]) -> None: ...
 
     @abstractmethod
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Of the trainable parameters. Copy what you keep."""
+    def untrained(self) -> dict[str, Tensor]:
+        """The rest of the model's state dict: its frozen weights and its buffers."""
 
-    @abstractmethod
-    def set_weights(self, values: Mapping[str, Tensor]) -> None: ...
-
-    @abstractmethod
-    def moments(self, kind: str) -> dict[str, Tensor]:
-        """On the first rank; the others get none."""
-
-    @abstractmethod
-    def set_moments(self, kind: str, values: Mapping[str, Tensor]) -> None: ...
+    def set_weights(self, shards: Sequence[Tensor]) -> None:
+        """From copies of `state.weights()`."""
+        for own, given in zip(self.state.weights(), shards, strict=True):
+            own.copy_(given)
 
     @abstractmethod
     def counters(self) -> dict[str, Any]:
@@ -79,12 +102,12 @@ class Engine(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def gathered(self) -> MultitaskModel:
-        """The model that it was started on, brought up to date."""
+    def hand_back(self) -> None:
+        """Ends the training, and leaves the model whole and up to date, in fp32 on the host."""
 
     @abstractmethod
     def close(self) -> None:
-        """Frees all that it holds, and leaves that model on the host. It waits for no rank."""
+        """Frees all that it holds. It waits for no rank."""
 
 
 @dataclass(frozen=True)
@@ -102,14 +125,16 @@ class Setup(ABC):
     def zero_stage(self) -> int:
         return 0
 
+    @property
+    def offloads_optimizer(self) -> bool:
+        return False
+
     @abstractmethod
     def __str__(self) -> str:
         """For a run's first line."""
 
     @abstractmethod
-    def start(
-        self, model: MultitaskModel, plan: StagePlan, settings: Settings, ranks: Ranks
-    ) -> Engine:
+    def start(self, model: MultitaskModel, terms: Terms, ranks: Ranks) -> Engine:
         """`model` is in fp32, on the host."""
 
     def in_precision(self, device: torch.device) -> torch.autocast:

@@ -1,7 +1,8 @@
-"""AdamW as both engines run it: its groups, its state, and which groups a step moves."""
+"""AdamW as both engines run it: its groups, which of them a step moves, and how far."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -9,14 +10,10 @@ import torch
 from torch import Tensor
 
 from minbert_fast.errors import InputError
-from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.model.multitask import MultitaskModel, module_of
+from minbert_fast.optim import kernels
 from minbert_fast.optim.adamw import FusedAdamW
-from minbert_fast.settings.schema import Settings
-from minbert_fast.training.engines.engine import MOMENTS, Setup
-from minbert_fast.training.plan import StagePlan, module_of
-
-# The tensors that the optimizer updates, each with the index of its parameter group.
-Grouped = Iterable[tuple[int, Tensor]]
+from minbert_fast.training.engines.engine import Setup, Terms
 
 
 def optimizer_class(name: str) -> Any:
@@ -34,15 +31,15 @@ def optimizer_class(name: str) -> Any:
 
 
 def start_optimizer(
-    model: MultitaskModel, plan: StagePlan, settings: Settings, setup: Setup
+    model: MultitaskModel, terms: Terms, setup: Setup
 ) -> tuple[dict[str, Tensor], torch.optim.Optimizer]:
     """Freezes what the stage does not train. Returns the other parameters, and their optimizer."""
     model.requires_grad_(False)
-    stage, depths, trainable = plan.stage, model.encoder.depths(), {}
+    depths, trainable = model.encoder.depths(), {}
     members: dict[tuple[str, float, bool], list[Tensor]] = defaultdict(list)
-    for name in plan.trainable:
+    for name in terms.trainable:
         param = model.get_parameter(name)
-        lr_scale = stage.layer_lr_decay ** depths.get(param, 0)
+        lr_scale = terms.layer_lr_decay ** depths.get(param, 0)
         members[module_of(name), lr_scale, param.dim() > 1].append(param)
         trainable[name] = param.requires_grad_()
     groups = [
@@ -50,12 +47,38 @@ def start_optimizer(
             "params": params,
             "module": module,
             "lr_scale": lr_scale,
-            "weight_decay": stage.weight_decay if decays else 0.0,
+            "weight_decay": terms.weight_decay if decays else 0.0,
         }
         for (module, lr_scale, decays), params in members.items()
     ]
-    options = {"lr": stage.lr, "betas": settings.betas, "eps": settings.eps}
+    options = {"lr": terms.lr, "betas": terms.betas, "eps": terms.eps}
     return trainable, setup.optimizer_class(groups, **options)
+
+
+def _own_rate(group: dict[str, Any]) -> float:
+    """A group's "lr" is the heads' rate, as DeepSpeed's schedulers give every group the same."""
+    return group["lr"] * group.get("lr_scale", 1.0)  # A checkpoint of format 1 has none.
+
+
+def at_own_rate(group: dict[str, Any]) -> dict[str, Any]:
+    """For a step that does not pass through a `Gate`."""
+    return group | {"lr": _own_rate(group)}
+
+
+def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
+def together(losses: list[Tensor], grads: list[Tensor]) -> Tensor:
+    """The losses' sum and the gradients' sum of squares, in one tensor, which is read at once."""
+    loss = sum(losses[1:], losses[0]).double()
+    return torch.stack([loss, kernels.sum_of_squares(grads).to(loss.device, non_blocking=True)])
+
+
+def grad_scale(norm: Tensor, loss_scale: Tensor | float, setup: Setup) -> Tensor:
+    """What undoes the loss scale, and clips gradients whose true norm is `norm`."""
+    return kernels.clip_scale(norm, setup.max_grad_norm or math.inf) / loss_scale
 
 
 class Gate:
@@ -75,10 +98,9 @@ class Gate:
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self._groups = optimizer.param_groups
-        # Scaled here, as DeepSpeed's schedulers give every group the same rate.
         self._rates = [group["lr"] for group in self._groups]
         for group in self._groups:
-            group["lr"] *= group.get("lr_scale", 1.0)  # A checkpoint of format 1 has none.
+            group["lr"] = _own_rate(group)
         optimizer.param_groups = [
             group
             for group in self._groups
@@ -95,32 +117,6 @@ class Gate:
         optimizer.param_groups = self._groups
         for group, rate in zip(self._groups, self._rates, strict=True):
             group["lr"] = rate
-
-
-def state_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> dict[str, Tensor]:
-    """A head that has been idle so far gets the state that its first step would create."""
-    state = optimizer.state[tensor]
-    if "step" not in state:
-        is_ours = isinstance(optimizer, FusedAdamW)
-        state["step"] = torch.zeros((), device="cpu" if is_ours else tensor.device)
-    for kind in MOMENTS:
-        if kind not in state:
-            state[kind] = torch.zeros_like(tensor)
-    return state
-
-
-def step_counts(optimizer: torch.optim.Optimizer, tensors: Grouped) -> list[int]:
-    """Of each parameter group. Apex counts them in the group, and torch in the state."""
-    counts = [group.get("step", 0) for group in optimizer.param_groups]
-    for group, tensor in tensors:
-        counts[group] = max(counts[group], int(state_of(optimizer, tensor)["step"]))
-    return counts
-
-
-def set_step_counts(optimizer: torch.optim.Optimizer, tensors: Grouped, counts: list[int]) -> None:
-    for group, tensor in tensors:
-        optimizer.param_groups[group]["step"] = counts[group]
-        state_of(optimizer, tensor)["step"].fill_(counts[group])
 
 
 @torch.no_grad()

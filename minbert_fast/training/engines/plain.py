@@ -1,7 +1,6 @@
 """The engine for one process. It trains the model in place, and never imports DeepSpeed."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,18 @@ from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import gradient_norms
 from minbert_fast.optim import kernels
 from minbert_fast.optim.adamw import FusedAdamW
-from minbert_fast.settings.schema import Settings
 from minbert_fast.training.engines import optimizing
-from minbert_fast.training.engines.engine import Computation, Engine, Setup, StepResult
-from minbert_fast.training.plan import StagePlan
+from minbert_fast.training.engines.engine import (
+    FIRST_SCALE_POWER,
+    Computation,
+    Engine,
+    Setup,
+    Share,
+    StepResult,
+    Terms,
+)
+from minbert_fast.training.engines.replay import Replayer
+from minbert_fast.training.engines.state import State
 from minbert_fast.training.ranks import Ranks
 
 _STEPS_TO_DOUBLE = 1000
@@ -31,17 +38,15 @@ class PlainSetup(Setup):
     def __str__(self) -> str:
         return "the plain engine"
 
-    def start(
-        self, model: MultitaskModel, plan: StagePlan, settings: Settings, ranks: Ranks
-    ) -> Engine:
-        return PlainEngine(model, plan, settings, self, ranks.device)
+    def start(self, model: MultitaskModel, terms: Terms, ranks: Ranks) -> Engine:
+        return PlainEngine(model, terms, self, ranks.device)
 
 
 @dataclass
 class _LossScale:
     """Keeps fp16's small gradients from vanishing. Checkpoints hold it under DeepSpeed's names."""
 
-    cur_scale: float = 2.0**16
+    cur_scale: float = 2.0**FIRST_SCALE_POWER
     cur_iter: int = 0
     last_overflow_iter: int = -1
 
@@ -55,19 +60,16 @@ class _LossScale:
 
 class PlainEngine(Engine):
     def __init__(
-        self,
-        model: MultitaskModel,
-        plan: StagePlan,
-        settings: Settings,
-        setup: PlainSetup,
-        device: torch.device,
+        self, model: MultitaskModel, terms: Terms, setup: PlainSetup, device: torch.device
     ) -> None:
         for param in model.parameters():
             # Loaded weights may be mapped from their file, which could change during the run.
             param.data = param.data.to(device, copy=True)
-        self._model, self._setup, self._device = model.to(device), setup, device
-        self._radius = plan.stage.proximal_radius
-        self._trainable, self._optimizer = optimizing.start_optimizer(model, plan, settings, setup)
+        self._model, self._setup, self._device = model.to(device).train(), setup, device
+        self._radius = terms.proximal_radius
+        self._trainable, self._optimizer = optimizing.start_optimizer(model, terms, setup)
+        self.state = State.unshared(self._optimizer, self._trainable)
+        self._replayer = Replayer.if_possible(model, self._optimizer, terms, setup)
         self._gate = optimizing.Gate(self._optimizer)
         self._words = model.encoder.embeddings.words
         self._words.sparse = device.type == "cpu" and isinstance(self._optimizer, FusedAdamW)
@@ -78,25 +80,17 @@ class PlainEngine(Engine):
 
             self._writer = SummaryWriter(str(setup.tensorboard))
 
-    def step(self, shares: Sequence[Computation], modules: set[str], lr: float) -> StepResult:
-        self._model.train()
+    def step(self, shares: Sequence[Share], modules: set[str], lr: float) -> StepResult:
+        if not self._model.training:  # Setting it walks every module, which a replay would feel.
+            self._model.train()
+        optimizing.set_rate(self._optimizer, lr)
         scale = self._loss_scale.cur_scale if self._loss_scale else 1.0
-        loss = torch.zeros((), device=self._device)
-        with gradient_norms.noting() as notes:
-            for share in shares:
-                value = self._run(share)
-                loss += value.detach()
-                (value * scale).backward()
-        noted, others = notes.split(x.grad for x in self._trainable.values() if x.grad is not None)
-        norm = (kernels.sum_of_squares(others).cpu() + noted).sqrt() / scale
-        if applied := math.isfinite(norm):
-            clip = float(kernels.clip_scale(norm, self._setup.max_grad_norm or math.inf))
-            self._gate.open_modules, self._gate.grad_scale = modules, clip / scale
-            self._update(lr)
+        replayed = self._replayer and self._replayer.step(shares, modules, scale)
+        loss, norm = replayed or self._step_eagerly(shares, modules, scale)
+        result = StepResult(loss, lr, norm)
         if self._loss_scale:
-            self._loss_scale.update(overflowed=not applied)
-        self._optimizer.zero_grad()
-        return StepResult(float(loss), lr, float(norm), applied)
+            self._loss_scale.update(overflowed=not result.applied)
+        return result
 
     @torch.no_grad()
     def infer(self, computation: Computation) -> Tensor:
@@ -108,63 +102,64 @@ class PlainEngine(Engine):
             for tag, value in values.items():
                 self._writer.add_scalar(tag, value, step)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, param.data) for name, param in self._trainable.items())
-
-    def set_weights(self, values: Mapping[str, Tensor]) -> None:
-        for name, weight in self.weights():
-            weight.copy_(values[name])
-
-    def moments(self, kind: str) -> dict[str, Tensor]:
-        return {
-            name: optimizing.state_of(self._optimizer, param)[kind]
-            for name, param in self._trainable.items()
-        }
-
-    def set_moments(self, kind: str, values: Mapping[str, Tensor]) -> None:
-        for name, moment in self.moments(kind).items():
-            moment.copy_(values[name])
+    def untrained(self) -> dict[str, Tensor]:
+        everything = self._model.state_dict()
+        return {name: x for name, x in everything.items() if name not in self._trainable}
 
     def counters(self) -> dict[str, Any]:
         return {
-            "optimizer_steps": optimizing.step_counts(self._optimizer, self._grouped()),
+            "optimizer_steps": self.state.step_counts(),
             "scheduler_step": -1,
             "loss_scale": asdict(self._loss_scale) if self._loss_scale else {},
         }
 
     def set_counters(self, counters: dict[str, Any]) -> None:
-        optimizing.set_step_counts(self._optimizer, self._grouped(), counters["optimizer_steps"])
+        self.state.set_step_counts(counters["optimizer_steps"])
         if self._loss_scale:
             known = asdict(self._loss_scale).keys() & counters["loss_scale"].keys()
             self._loss_scale = _LossScale(**{key: counters["loss_scale"][key] for key in known})
 
-    def gathered(self) -> MultitaskModel:
-        return self._model
+    def hand_back(self) -> None:
+        self._model.cpu()
 
     def close(self) -> None:
         self._optimizer.state.clear()
         self._words.sparse = False
+        if self._replayer:
+            self._replayer.close()
         self._model.zero_grad()
-        self._model.cpu()
         if self._writer:
             self._writer.close()
+
+    def _step_eagerly(
+        self, shares: Sequence[Share], modules: set[str], scale: float
+    ) -> tuple[float, float]:
+        losses = []
+        with gradient_norms.noting() as notes:
+            for share in shares:
+                value = self._run(share.loss)
+                losses.append(value.detach())
+                (value if scale == 1 else value * scale).backward()
+        noted, others = notes.split(x.grad for x in self._trainable.values() if x.grad is not None)
+        loss, squares = optimizing.together(losses, others).cpu()  # The step's one wait.
+        norm = (squares + noted).sqrt() / scale
+        if norm.isfinite():
+            self._gate.open_modules = modules
+            self._gate.grad_scale = float(optimizing.grad_scale(norm, scale, self._setup))
+            self._update()
+        self._optimizer.zero_grad()
+        return float(loss), float(norm)
 
     def _run(self, computation: Computation) -> Tensor:
         with self._setup.in_precision(self._device):
             return self._model(computation)
 
-    def _update(self, lr: float) -> None:
+    def _update(self) -> None:
         weights = list(self._trainable.values())
         before = [each.detach().clone() for each in weights] if self._radius else []
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
         self._optimizer.step()
         if self._radius:
             optimizing.pull_back(weights, before, self._radius, _norm)
-
-    def _grouped(self) -> optimizing.Grouped:
-        groups = enumerate(self._optimizer.param_groups)
-        return [(index, param) for index, group in groups for param in group["params"]]
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

@@ -8,20 +8,24 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+import torch
 from torch import Tensor, nn
 
 from minbert_fast.errors import InputError, first_line, option
 from minbert_fast.settings.default_recipe import RECIPES
-from minbert_fast.storing import share_weights, writing
-from minbert_fast.training.engines.engine import MOMENTS, Engine
+from minbert_fast.storing import writing
+from minbert_fast.training.engines.engine import Engine
+from minbert_fast.training.engines.state import MOMENTS, Named, State
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.storage import tensor_files
 from minbert_fast.training.storage.identity import Identity
 
 FORMAT_VERSION = 3
@@ -50,8 +54,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Every rank makes the same calls, and only the first reads the folder."""
+
     folder: Path
     state: dict[str, Any]
+    ranks: Ranks
 
     @property
     def progress(self) -> Progress:
@@ -60,28 +67,33 @@ class Checkpoint:
     def load_weights(self, model: nn.Module) -> None:
         """Before an engine is built on the model."""
         is_partial = self.state["version"] == 1  # It has only what an earlier stage trained.
-        saved = self._tensors("frozen" if is_partial else "weights")
-        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        for name in saved if is_partial else saved | shapes:
-            if name not in saved or saved[name].shape != shapes.get(name):
+        path, own = self._path("frozen" if is_partial else "weights"), model.state_dict()
+        saved = tensor_files.outlines(path, self.ranks)
+        for name in saved if is_partial else saved | own:
+            if name not in saved or name not in own or saved[name].shape != own[name].shape:
                 raise InputError(
                     f"cannot resume {self.folder}: the model's layers or sizes have changed since "
                     f"it was saved, such as {name}; put the first model back"
                 )
-        model.load_state_dict(saved, strict=not is_partial)
+        for name, tensor in tensor_files.read(path, self.ranks):
+            own[name].copy_(tensor)
 
     def load_optimizer(self, engine: Engine) -> None:
         if self.state["version"] == 1:
             return engine.load_deepspeed_files(self.folder)
         for kind in MOMENTS:
-            engine.set_moments(kind, self._tensors(kind))
+            engine.state.fill(engine.state.moments(kind), self._tensors(kind))
         engine.set_counters(self.state["counters"])
 
-    def best_weights(self) -> dict[str, Tensor]:
-        return self._tensors("best")
+    def best_weights(self, engine: Engine) -> list[Tensor]:
+        engine.state.fill(best := engine.state.copy_of_weights(), self._tensors("best"))
+        return best
 
-    def _tensors(self, name: str) -> dict[str, Tensor]:
-        return load_file(self.folder / f"{name}.safetensors")
+    def _tensors(self, name: str) -> Named:
+        return tensor_files.read(self._path(name), self.ranks)
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
 
 
 class Checkpoints:
@@ -96,10 +108,14 @@ class Checkpoints:
 
     def latest(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest that is whole, and notes. Refuses one of a run that differs from this one."""
+        found, notes = self.ranks.on_first(self._find_latest)
+        return found and replace(found, ranks=self.ranks), notes
+
+    def _find_latest(self) -> tuple[Checkpoint | None, list[str]]:
         damaged: dict[Path, str] = {}
         for folder in map(self._path, reversed(self._steps())):
             try:
-                checkpoint = _verified(folder)
+                checkpoint = Checkpoint(folder, _verified_state(folder), self.ranks)
             except InputError:
                 raise
             except (OSError, ValueError, KeyError, TypeError) as error:
@@ -110,13 +126,13 @@ class Checkpoints:
             raise InputError(f"{'; '.join(damaged.values())}; no checkpoint is whole")
         return None, [f"{self.folder} has no complete checkpoint, so this starts from step 0"]
 
-    def save(self, engine: Engine, progress: Progress, best: dict[str, Tensor]) -> None:
+    def save(self, engine: Engine, progress: Progress, best: list[Tensor]) -> None:
         self._write(self._start)
-        self._write_tensors("weights", engine.gathered().state_dict())
+        self._write_tensors("weights", engine.state, engine.state.weights(), engine.untrained())
         for kind in MOMENTS:
-            self._write_tensors(kind, engine.moments(kind))
+            self._write_tensors(kind, engine.state, engine.state.moments(kind), {})
         if progress.best_step:
-            self._write_tensors("best", best)
+            self._write_tensors("best", engine.state, best, {})
         state = {
             "version": FORMAT_VERSION,
             "default_recipe": self.identity.default_recipe,
@@ -168,15 +184,27 @@ class Checkpoints:
         shutil.rmtree(self._partial, ignore_errors=True)
         self._partial.mkdir()
 
-    def _write_tensors(self, name: str, tensors: dict[str, Tensor]) -> None:
-        def write() -> None:
-            require_finite(tensors, self.way_on)
-            save_file(tensors, self._partial / f"{name}.safetensors")
+    def _write_tensors(
+        self, name: str, state: State, shards: list[Tensor], others: dict[str, Tensor]
+    ) -> None:
+        outlines = others | {
+            key: torch.empty(piece.shape, dtype=torch.float32, device="meta")
+            for key, piece in state.pieces.items()
+        }
+        tensors = chain(others.items(), state.whole(shards))
 
+        def write() -> None:
+            try:
+                checked = _finite(tensors, self.way_on)
+                tensor_files.write(self._partial / f"{name}.safetensors", outlines, checked)
+            finally:
+                deque(tensors, maxlen=0)  # Even after a fault, as the other ranks send the rest.
+
+        if not self.ranks.is_first:
+            deque(tensors, maxlen=0)
         self._write(write)
 
     def _complete(self, state: dict[str, Any], step: int) -> None:
-        share_weights(self._partial)
         (self._partial / _STATE).write_text(json.dumps(state))
         checksums = {path.name: _checksum(path) for path in self._partial.iterdir()}
         (self._partial / _CHECKSUMS).write_text(json.dumps(checksums))
@@ -210,7 +238,12 @@ class Beginning:
         return self.default_recipe is None
 
     @classmethod
-    def of(cls, run: Path) -> "Beginning":
+    def of(cls, run: Path | None, ranks: Ranks) -> "Beginning":
+        """As the first rank finds it. `run` is None for a new run."""
+        return cls() if run is None else ranks.on_first(lambda: cls._read(run))
+
+    @classmethod
+    def _read(cls, run: Path) -> "Beginning":
         for path in run.glob(f"checkpoints/step-*/{_STATE}"):
             # `latest` reports damage.
             with suppress(OSError, ValueError, AttributeError, KeyError):
@@ -224,6 +257,12 @@ class Beginning:
         return cls()
 
 
+def _finite(tensors: Named, advice: str) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        require_finite({name: tensor}, advice)
+        yield name, tensor
+
+
 def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
     for name, tensor in tensors.items():
         # The extremes show a NaN too, and take no memory.
@@ -231,7 +270,7 @@ def require_finite(tensors: Mapping[str, Tensor], advice: str) -> None:
             raise InputError(f"{name} is no longer finite, so nothing was saved{advice}")
 
 
-def _verified(folder: Path) -> Checkpoint:
+def _verified_state(folder: Path) -> dict[str, Any]:
     state = json.loads((folder / _STATE).read_bytes())
     if state["version"] > FORMAT_VERSION:
         raise InputError(f"{folder} has format {state['version']}; upgrade minbert_fast")
@@ -243,7 +282,7 @@ def _verified(folder: Path) -> Checkpoint:
         for name in (_STATE, *(f"{kind}.safetensors" for kind in kinds)):
             if _checksum(folder / name) != checksums[name]:
                 raise ValueError(f"{name} has changed since it was saved")
-    return Checkpoint(folder, state)
+    return state
 
 
 def _checksum(path: Path) -> int:

@@ -1,9 +1,9 @@
 """One stage's DeepSpeed engine. ZeRO partitions the trainable parameters once, at start-up, so each
-stage gets an engine of its own, on its own copy of the model."""
+stage gets an engine of its own."""
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,23 +14,29 @@ from torch import Tensor
 
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.ops import gradient_norms
 from minbert_fast.optim import kernels
 from minbert_fast.settings.loading import automatic_schedule
-from minbert_fast.settings.schema import Settings
 from minbert_fast.training.engines import optimizing
 from minbert_fast.training.engines.deepspeed import internals
-from minbert_fast.training.engines.deepspeed.shards import Shards
+from minbert_fast.training.engines.deepspeed.loan import Loan
+from minbert_fast.training.engines.deepspeed.short_step import ShortStep
 from minbert_fast.training.engines.engine import (
     HALF_PRECISIONS,
     Computation,
     Engine,
     Setup,
+    Share,
     StepResult,
+    Terms,
 )
-from minbert_fast.training.plan import StagePlan
 from minbert_fast.training.ranks import Ranks
 
 _LOSS_SCALE_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def offload_device(zero: dict[str, Any], key: str) -> str:
+    return zero[key].get("device", "none") if isinstance(zero.get(key), dict) else "none"
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,17 @@ class DeepSpeedSetup(Setup):
     # Whether we take the gradient norm and hand the optimizer a scale. DeepSpeed's own clipping
     # and overflow check cost several more passes over the gradients.
     clips_in_optimizer: bool
+    bars_short_step: str | None  # The setting that does, if any.
 
     name = "deepspeed"
 
     @property
     def zero_stage(self) -> int:
         return self.deepspeed["zero_optimization"]["stage"]
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return offload_device(self.deepspeed["zero_optimization"], "offload_optimizer") != "none"
 
     def for_stage(self, lr: float, warmup: float, steps: int) -> dict[str, Any]:
         """A copy for DeepSpeed, with the scheduler's "auto" values filled in."""
@@ -54,14 +65,14 @@ class DeepSpeedSetup(Setup):
         return deepspeed
 
     def __str__(self) -> str:
+        if self.zero_stage == 1 and self.bars_short_step:
+            return f"ZeRO stage 1 (with DeepSpeed's own, slower step, for {self.bars_short_step})"
         return f"ZeRO stage {self.zero_stage}"
 
-    def start(
-        self, model: MultitaskModel, plan: StagePlan, settings: Settings, ranks: Ranks
-    ) -> Engine:
+    def start(self, model: MultitaskModel, terms: Terms, ranks: Ranks) -> Engine:
         with ExitStack() as connection:
             connection.enter_context(internals.connected(ranks))
-            engine = DeepSpeedEngine(model, plan, settings, self, ranks)
+            engine = DeepSpeedEngine(model, terms, self, ranks)
             engine.connection = connection.pop_all()
         return engine
 
@@ -70,67 +81,68 @@ class DeepSpeedEngine(Engine):
     connection: ExitStack
 
     def __init__(
-        self,
-        weights: MultitaskModel,
-        plan: StagePlan,
-        settings: Settings,
-        config: DeepSpeedSetup,
-        ranks: Ranks,
+        self, model: MultitaskModel, terms: Terms, setup: DeepSpeedSetup, ranks: Ranks
     ) -> None:
-        """`weights` stays in fp32 on the host; `gathered` writes the stage's result back to it."""
-        self._weights, self._config, self._ranks = weights, config, ranks
-        self._radius = plan.stage.proximal_radius
-        model = copy.deepcopy(weights).to(ranks.device)
-        self._trainable, self._optimizer = optimizing.start_optimizer(model, plan, settings, config)
+        self._setup, self._ranks, self._radius = setup, ranks, terms.proximal_radius
+        stage, deepspeed = setup.zero_stage, internals.import_deepspeed(ranks.device.type)
+        is_rounded = stage > 0 and setup.precision in HALF_PRECISIONS
+        unrounded = model.state_dict() if is_rounded else {}
+        self._loan = Loan(model, terms.trainable, ranks.device, stage)
+        borrowed = self._loan.borrowed
+        self._trainable, self._optimizer = optimizing.start_optimizer(borrowed, terms, setup)
         self._gate = optimizing.Gate(self._optimizer)
-        self._engine, *_ = internals.import_deepspeed().initialize(
-            model=model,
+        self._engine, *_ = deepspeed.initialize(
+            model=borrowed,
             optimizer=self._optimizer,
-            config=config.for_stage(plan.stage.lr, plan.stage.warmup, len(plan.steps)),
+            config=setup.for_stage(terms.lr, terms.warmup, len(terms.steps)),
         )
-        self._shards = Shards(self._engine, self._trainable, ranks)
-        self._engine.global_samples = plan.steps.start * plan.batch_size
-        if config.zero_stage and config.precision in HALF_PRECISIONS:
-            # DeepSpeed made its masters from the rounded 16-bit model.
-            self._shards.set_weights(weights.state_dict())
+        self._engine.global_samples = terms.steps.start * terms.batch_size
+        # At the lowest scale it would raise a bare Exception, before the trainer's own limit.
+        internals.loss_scale_state(self._engine).update(raise_error_at_min_scale=False)
+        self.state = internals.state(self._engine, self._trainable, ranks)
+        if is_rounded:  # DeepSpeed made its masters from the 16-bit model.
+            self.state.fill(self.state.weights(), ((x, unrounded[x]) for x in terms.trainable))
+        elif stage in (1, 2) and not setup.offloads_optimizer:
+            internals.use_weights_as_masters(self._engine, ranks.rank)
+        self._short = None if setup.bars_short_step else ShortStep(self._engine, self._gate, ranks)
+        # Then AdamW gets each gradient just as the backward pass wrote it.
+        self._reduces_nothing = self._short is not None and ranks.count == 1
+        words = borrowed.encoder.embeddings.words
+        words.sparse = self._reduces_nothing and ranks.device.type == "cpu"
 
-    def step(self, shares: Sequence[Computation], modules: set[str], lr: float) -> StepResult:
+    def step(self, shares: Sequence[Share], modules: set[str], lr: float) -> StepResult:
         self._engine.train()
-        loss = torch.zeros((), device=self._ranks.device)
-        for index, share in enumerate(shares):
-            if index:
-                self._engine.step()  # Between micro-batches it only counts them.
-            value = self._run(share)
-            loss += value.detach()
-            # DeepSpeed averages over ranks and micro-batches, where shares must add up.
-            self._engine.backward(value * (self._ranks.count * len(shares)))
+        # DeepSpeed averages over micro-batches, and its own step over ranks. Shares must add up.
+        factor = len(shares) * (1 if self._short else self._ranks.count)
+        losses = []
+        with gradient_norms.noting() as notes:
+            for index, share in enumerate(shares):
+                if index:
+                    self._engine.step()  # Between micro-batches it only counts them.
+                value = self._run(share.loss)
+                losses.append(value.detach())
+                self._engine.backward(value * factor)
         if self._engine.lr_scheduler is None:
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
+            optimizing.set_rate(self._optimizer, lr)
         lr = self._optimizer.param_groups[0]["lr"]
 
-        before = [shard.detach().clone() for shard in self._masters()] if self._radius else []
+        before = [shard.clone() for shard in self.state.weights()] if self._radius else []
         self._gate.open_modules = modules
-        if self._config.clips_in_optimizer:
-            total = self._global_norm(self._gradients())
-            norm = float(total)
-            applied = math.isfinite(norm)
-            if not applied:
-                self._gate.open_modules = set()
-            limit = self._config.max_grad_norm or math.inf
-            self._gate.grad_scale = float(kernels.clip_scale(total, limit))
-            self._engine.step()
+        if self._setup.clips_in_optimizer:
+            loss, norm = self._clip_and_update(losses, notes)
         else:
+            loss = float(self._ranks.sum(sum(losses[1:], losses[0])))
             self._engine.step()
             applied = self._engine.was_step_applied()
             norm = float(self._engine.get_global_grad_norm() or 0.0) if applied else math.nan
+        result = StepResult(loss, lr, norm)
         if (
             self._radius
-            and applied
-            and optimizing.pull_back(self._masters(), before, self._radius, self._global_norm)
+            and result.applied
+            and optimizing.pull_back(self.state.weights(), before, self._radius, self._global_norm)
         ):
             internals.publish_masters(self._engine)
-        return StepResult(float(self._ranks.sum(loss)), lr, norm, applied)
+        return result
 
     @torch.no_grad()
     def infer(self, computation: Computation) -> Tensor:
@@ -141,27 +153,19 @@ class DeepSpeedEngine(Engine):
         if self._engine.monitor.enabled:
             self._engine.monitor.write_events([(tag, value, step) for tag, value in values.items()])
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self._shards.weights()
-
-    def moments(self, kind: str) -> dict[str, Tensor]:
-        return self._shards.moments(kind)
-
-    def set_moments(self, kind: str, values: Mapping[str, Tensor]) -> None:
-        self._shards.set_moments(kind, values)
+    def untrained(self) -> dict[str, Tensor]:
+        return self._loan.untrained()
 
     def counters(self) -> dict[str, Any]:
-        shards = internals.grouped_master_shards(self._engine)
         scheduler, scaler = self._engine.lr_scheduler, internals.loss_scale_state(self._engine)
         return {
-            "optimizer_steps": optimizing.step_counts(self._optimizer, shards),
+            "optimizer_steps": self.state.step_counts(),
             "scheduler_step": scheduler.last_batch_iteration if scheduler else -1,
             "loss_scale": {key: scaler[key] for key in _LOSS_SCALE_KEYS if key in scaler},
         }
 
     def set_counters(self, counters: dict[str, Any]) -> None:
-        shards = internals.grouped_master_shards(self._engine)
-        optimizing.set_step_counts(self._optimizer, shards, counters["optimizer_steps"])
+        self.state.set_step_counts(counters["optimizer_steps"])
         if counters["scheduler_step"] >= 0:
             self._engine.lr_scheduler.step(counters["scheduler_step"])
         internals.loss_scale_state(self._engine).update(counters["loss_scale"])
@@ -176,15 +180,16 @@ class DeepSpeedEngine(Engine):
                 "before"
             ) from None
 
-    @torch.no_grad()
-    def gathered(self) -> MultitaskModel:
-        for name, master in self._shards.weights():
-            self._weights.get_parameter(name).copy_(master)
-        return self._weights
-
-    def set_weights(self, values: Mapping[str, Tensor]) -> None:
-        self._shards.set_weights(values)
+    def set_weights(self, shards: Sequence[Tensor]) -> None:
+        super().set_weights(shards)
         internals.publish_masters(self._engine)
+
+    def hand_back(self) -> None:
+        # The moments make room for the whole model.
+        self._optimizer.state.clear()
+        if self._short:
+            self._short.forget_moments()
+        self._loan.repay(self.state.whole(self.state.weights()))
 
     def close(self) -> None:
         with self.connection:
@@ -192,20 +197,37 @@ class DeepSpeedEngine(Engine):
 
     def _run(self, computation: Computation) -> Tensor:
         def in_precision(model: MultitaskModel) -> Tensor:
-            with self._config.in_precision(self._ranks.device):
+            with self._setup.in_precision(self._ranks.device):
                 return computation(model)
 
         return self._engine(in_precision)
 
-    def _masters(self) -> list[Tensor]:
-        return internals.master_shards(self._engine)
-
-    def _gradients(self) -> list[Tensor]:
-        if self._config.zero_stage:
-            return internals.gradient_shards(self._engine)
-        return [param.grad for param in self._trainable.values() if param.grad is not None]
+    def _clip_and_update(
+        self, losses: list[Tensor], notes: gradient_norms.Notes
+    ) -> tuple[float, float]:
+        if self._short:
+            grads = self._short.reduce()
+        elif self._setup.zero_stage:
+            grads = internals.gradient_shards(self._engine)
+        else:
+            grads = [param.grad for param in self._trainable.values() if param.grad is not None]
+        noted, grads = notes.split(grads) if self._reduces_nothing else (0.0, grads)
+        if self._setup.zero_stage == 0 and not self._ranks.is_first:
+            grads = []  # Every rank holds them all.
+        loss, squares = self._ranks.sum(optimizing.together(losses, grads)).cpu()  # The one wait.
+        del grads  # The step frees each as it goes.
+        scale = internals.loss_scale_state(self._engine).get("cur_scale", 1.0)
+        norm = (squares + noted).sqrt() / scale
+        if not norm.isfinite():
+            self._gate.open_modules = set()
+        if self._setup.precision == "fp16":
+            internals.report_overflow(self._engine, not norm.isfinite())
+        self._gate.grad_scale = float(optimizing.grad_scale(norm, scale, self._setup))
+        internals.report_loss(self._engine, loss)
+        self._engine.step()
+        return float(loss), float(norm)
 
     def _global_norm(self, shards: list[Tensor]) -> Tensor:
         squares = kernels.sum_of_squares(shards)
         # At stage 0 every rank holds everything.
-        return (self._ranks.sum(squares) if self._config.zero_stage else squares).sqrt().cpu()
+        return (self._ranks.sum(squares) if self._setup.zero_stage else squares).sqrt().cpu()

@@ -5,30 +5,41 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from minbert_fast.errors import InputError
+from minbert_fast.process import kept_environment
+from minbert_fast.training.engines.state import Piece, Shard, State
 from minbert_fast.training.ranks import Ranks
 
 
 @cache
-def import_deepspeed() -> Any:
+def import_deepspeed(device_type: str) -> Any:
     # Its logger binds to stdout, which is for results. Its notices at import say what a run's
     # first line says too.
     logging.disable(logging.WARNING)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), kept_environment():
+            # By itself it takes any card that it can count, even one that torch cannot use.
+            os.environ["DS_ACCELERATOR"] = device_type
             import deepspeed
+
+            chosen = deepspeed.get_accelerator().device_name()
     except ModuleNotFoundError as error:
         raise InputError(f"this run needs DeepSpeed, which does not import ({error})") from None
     finally:
         logging.disable(logging.NOTSET)
+    if chosen != device_type:
+        raise InputError(
+            f"DeepSpeed was imported earlier and chose {chosen}, but this run is on {device_type}; "
+            f"set DS_ACCELERATOR={device_type} before Python starts"
+        )
     logger = logging.getLogger("DeepSpeed")
     # No user can act on these. Its schedulers give the second as they are built.
     noise = ("untested optimizer", "from scheduler before it has started")
@@ -46,7 +57,7 @@ def connected(ranks: Ranks) -> Iterator[None]:
 
     All that it changes about the process is undone at the end.
     """
-    deepspeed = import_deepspeed()
+    deepspeed = import_deepspeed(ranks.device.type)
     with contextlib.ExitStack() as undoing:
         # ZeRO-3 puts its own function there, for the whole process.
         undoing.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
@@ -70,18 +81,82 @@ def gradient_shards(engine: Any) -> list[Tensor]:
     return [shard for group in groups for shard in group or ()]
 
 
-def master_shards(engine: Any) -> list[Tensor]:
-    """This rank's part of the fp32 weights; at stage 0, all of them."""
-    return [shard for _, shard in grouped_master_shards(engine)]
+class FlatGroup(NamedTuple):
+    """At stage 1 or 2, a group's parameters are views of one tensor, which the ranks divide."""
+
+    params: list[Tensor]
+    flat: Tensor
+    partition: Tensor  # This rank's part of `flat`.
 
 
-def grouped_master_shards(engine: Any) -> list[tuple[int, Tensor]]:
-    """Each with the index of its parameter group."""
-    if engine.zero_optimization_stage() == 3:
-        shards = enumerate(engine.optimizer.fp32_partitioned_groups_flat)
-        return [(engine.optimizer.sub_group_to_group_id[i], shard) for i, shard in shards]
-    groups = enumerate(engine.basic_optimizer.param_groups)
-    return [(index, param) for index, group in groups for param in group["params"]]
+def flat_groups(engine: Any, rank: int) -> list[FlatGroup]:
+    zero = engine.optimizer
+    parts = (
+        zero.round_robin_bit16_groups,
+        zero.bit16_groups_flat,
+        zero.parallel_partitioned_bit16_groups,
+    )
+    return [FlatGroup(params, flat, each[rank]) for params, flat, each in zip(*parts, strict=True)]
+
+
+def state(engine: Any, params: dict[str, Tensor], ranks: Ranks) -> State:
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    if stage == 0:
+        return State.unshared(engine.basic_optimizer, params)
+    if stage == 3:
+        masters = enumerate(zero.fp32_partitioned_groups_flat)
+        shards = [Shard(zero.sub_group_to_group_id[index], master) for index, master in masters]
+        pieces = dict(_pieces_of_parameters(zero.fp16_groups, ranks.rank))
+    else:
+        shards = [Shard(*each) for each in enumerate(zero.single_partition_of_fp32_groups)]
+        pieces = dict(_pieces_of_groups(flat_groups(engine, ranks.rank)))
+    by_name = {name: pieces[param] for name, param in params.items()}
+    return State(engine.basic_optimizer, shards, by_name, ranks if ranks.count > 1 else None)
+
+
+def _pieces_of_parameters(groups: list[list[Any]], rank: int) -> Iterator[tuple[Tensor, Piece]]:
+    """Stage 3 divides each parameter, and lays this rank's parts end to end."""
+    for index, group in enumerate(groups):
+        offset = 0
+        for param in group:
+            room = param.partition_numel()
+            size = max(0, min(room, param.ds_numel - rank * room))
+            yield param, Piece(param.ds_shape, index, offset, rank * room, size)
+            offset += room
+
+
+def _pieces_of_groups(groups: list[FlatGroup]) -> Iterator[tuple[Tensor, Piece]]:
+    for index, (params, _, partition) in enumerate(groups):
+        for param in params:
+            offset = int(param.storage_offset() - partition.storage_offset())
+            start, end = max(0, offset), min(len(partition), offset + param.numel())
+            yield param, Piece(param.shape, index, start, start - offset, max(0, end - start))
+
+
+def use_weights_as_masters(engine: Any, rank: int) -> None:
+    """In fp32, stages 1 and 2 would keep a copy of their part, and copy it back in each step."""
+    zero = engine.optimizer
+    pairs = zip(zero.single_partition_of_fp32_groups, flat_groups(engine, rank), strict=True)
+    for master, group in pairs:
+        master.data = group.partition.data
+    zero._link_all_hp_params()  # Its views would keep the old copies alive.
+
+
+def replace_reduction_and_update(engine: Any, update: Callable[[], None]) -> None:
+    """Then `engine.backward` leaves each gradient as it is, and `engine.step` calls `update`."""
+    engine.enable_backward_allreduce = False
+    engine.optimizer.step = update
+
+
+def report_overflow(engine: Any, overflowed: bool) -> None:
+    """As ZeRO's own step does, for fp16's loss scale and for the scheduler."""
+    engine.optimizer.overflow = overflowed
+    engine.optimizer._update_scale(overflowed)
+
+
+def report_loss(engine: Any, loss: Tensor) -> None:
+    """For its monitors, which would wait for the device to read their own copy."""
+    engine.losses = loss
 
 
 def loss_scale_state(engine: Any) -> dict[str, Any]:

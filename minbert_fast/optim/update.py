@@ -1,0 +1,51 @@
+"""One parameter's step, as every kernel takes it."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+STATE_TENSORS = (*MOMENTS, "master")
+
+
+class Update(NamedTuple):
+    """Its state's count already includes this step."""
+
+    param: Tensor
+    grad: Tensor
+    state: dict[str, Tensor]
+    group: dict[str, Any]
+    rows: Tensor | None = None  # Where `grad` holds only these rows.
+
+    @property
+    def step(self) -> float:
+        """The bias corrections fade as steps pass, so an endless count turns them off."""
+        return float(self.state["step"]) if self.group.get("bias_correction", True) else math.inf
+
+
+class Coefficients(NamedTuple):
+    """As in csrc/common/adamw.h."""
+
+    grad_sign: float
+    decay: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    step_size: float
+    inv_sqrt_bias2: float
+    eps: float
+
+    @classmethod
+    def of(cls, group: dict[str, Any], step: float) -> "Coefficients":
+        lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+        return cls(
+            grad_sign=-1.0 if group["maximize"] else 1.0,
+            decay=1.0 - lr * group["weight_decay"],
+            one_minus_beta1=1.0 - beta1,
+            beta2=beta2,
+            one_minus_beta2=1.0 - beta2,
+            step_size=lr / (1.0 - beta1**step),
+            inv_sqrt_bias2=1.0 / math.sqrt(1.0 - beta2**step),
+            eps=group["eps"],
+        )

@@ -1,0 +1,152 @@
+"""Replays a whole step as one CUDA graph: both passes, the norm, the clip and AdamW."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from minbert_fast.encoder.graphs import kernel_reason
+from minbert_fast.errors import warn_fallback
+from minbert_fast.model.fixed import Fixed
+from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.optim import tables
+from minbert_fast.optim.adamw import FusedAdamW
+from minbert_fast.optim.update import Coefficients, Update
+from minbert_fast.training.engines import optimizing
+from minbert_fast.training.engines.engine import PRECISIONS, Setup, Share, Terms
+from minbert_fast.training.engines.state import state_of
+
+_MOST_GRAPHS = 256  # Each takes memory, and time to record.
+
+
+@dataclass(frozen=True)
+class _Graph:
+    recording: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    table: Tensor  # The graph reads it, so it must live as long.
+    loss_and_norm: Tensor
+    params: list[Tensor]  # Those that it moves.
+    counts: list[Tensor]  # Their steps so far.
+    count_of_group: dict[int, Tensor]
+
+
+class Replayer:
+    """Each task and size of batch gets a graph. They share their memory, as only one runs at a time
+    and its result is read at once."""
+
+    def __init__(self, model: MultitaskModel, optimizer: FusedAdamW, setup: Setup) -> None:
+        self._model, self._optimizer, self._setup = model, optimizer, setup
+        self._device = model.device
+        # As torch.compile records the encoder's graphs, it frees cuBLAS's memory, which ours use.
+        model.bert.graph_replay = False
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
+        # The loss scale, and then each group's coefficients.
+        size = 1 + len(optimizer.param_groups) * len(Coefficients._fields)
+        self._numbers = torch.ones(size, dtype=torch.float32, device=self._device)
+
+    @classmethod
+    def if_possible(
+        cls, model: MultitaskModel, optimizer: torch.optim.Optimizer, terms: Terms, setup: Setup
+    ) -> Self | None:
+        if not getattr(model.bert, "graph_replay", False) or model.encoder.recomputes:
+            return None
+        if kernel_reason(model.device, PRECISIONS[setup.precision]):
+            return None  # As for activation checkpointing, the encoder says why.
+        if not isinstance(optimizer, FusedAdamW):
+            reason = "the optimizer is not FusedAdamW"
+        elif terms.proximal_radius:
+            reason = "proximal_radius is set"
+        else:
+            return cls(model, optimizer, setup)
+        warn_fallback(f"graph_replay replays only the encoder, because {reason}")
+        return None
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._model.bert.graph_replay = True
+
+    def step(
+        self, shares: Sequence[Share], modules: set[str], loss_scale: float
+    ) -> tuple[float, float] | None:
+        """The loss and the gradient's norm; or None, after a warning, if no graph can hold it."""
+        fixed = shares[0].fixed_loss(self._model)
+        if fixed is None:
+            warn_fallback(
+                "graph_replay has no effect on a step with a ranking loss, masked words, or a head "
+                "or a loss of your own"
+            )
+            return None
+        key = fixed.key, *(each.shape for each in fixed.inputs)
+        if key not in self._graphs:
+            if len(self._graphs) == _MOST_GRAPHS:
+                warn_fallback(
+                    f"graph_replay has no effect beyond the first {_MOST_GRAPHS} shapes of batch"
+                )
+                return None
+            self._graphs[key] = self._record(fixed, modules)
+        graph = self._graphs[key]
+        for place, given in zip(graph.inputs, fixed.inputs, strict=True):
+            place.copy_(given, non_blocking=True)
+        self._numbers.copy_(self._numbers_for(graph, loss_scale), non_blocking=True)
+        graph.recording.replay()
+        loss, norm = graph.loss_and_norm.cpu()  # The step's one wait.
+        if norm.isfinite():
+            torch._foreach_add_(graph.counts, 1)
+            torch.autograd.graph.increment_version(graph.params)
+        return float(loss), float(norm)
+
+    def _numbers_for(self, graph: _Graph, loss_scale: float) -> Tensor:
+        numbers = [loss_scale]
+        for index, group in enumerate(self._optimizer.param_groups):
+            step = float(graph.count_of_group.get(index, 0)) + 1
+            numbers += Coefficients.of(optimizing.at_own_rate(group), step)
+        return torch.tensor(numbers, dtype=torch.float32, device="cpu")
+
+    def _record(self, fixed: Fixed, modules: set[str]) -> _Graph:
+        inputs = [each.to(self._device) for each in fixed.inputs]
+        # While it is all zeros, AdamW's kernel moves nothing.
+        rows = sum(len(group["params"]) for group in self._optimizer.param_groups)
+        table = torch.zeros(rows, tables.COLUMNS, dtype=torch.int64, device=self._device)
+        recording, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        # The first replay must draw the dropout that this step's seed gives.
+        with torch.random.fork_rng([self._device]):
+            # A rehearsal compiles the kernels and creates the moments, which no graph may do.
+            self._stream.wait_stream(usual)
+            with torch.cuda.stream(self._stream):
+                self._launch(fixed, inputs, table, modules)
+            usual.wait_stream(self._stream)
+            with torch.cuda.graph(recording, self._pool, self._stream):
+                loss_and_norm, groups, updates = self._launch(fixed, inputs, table, modules)
+        # Only now are the gradients' addresses known.
+        table[: len(updates)].copy_(tables.describe(updates, groups))
+        counts = [update.state["step"] for update in updates]
+        params = [update.param for update in updates]
+        by_group = dict(zip(groups, counts, strict=True))
+        return _Graph(recording, inputs, table, loss_and_norm, params, counts, by_group)
+
+    def _launch(
+        self, fixed: Fixed, inputs: list[Tensor], table: Tensor, modules: set[str]
+    ) -> tuple[Tensor, list[int], list[Update]]:
+        """A step in which the device decides everything. Also gives each update's group."""
+        loss_scale, coefficients = self._numbers[0], self._numbers[1:]
+        with self._setup.in_precision(self._device):
+            loss = fixed.compute(*inputs)
+        (loss * loss_scale).backward()
+        groups, updates = [], []
+        for index, group in enumerate(self._optimizer.param_groups):
+            for param in group["params"]:
+                if group["module"] in modules and param.grad is not None:
+                    groups.append(index)
+                    updates.append(
+                        Update(param, param.grad, state_of(self._optimizer, param), group)
+                    )
+        self._optimizer.zero_grad()
+        loss, squares = optimizing.together([loss.detach()], [each.grad for each in updates])
+        norm = squares.sqrt() / loss_scale
+        scale = optimizing.grad_scale(norm, loss_scale, self._setup)
+        scale.masked_fill_(~norm.isfinite(), torch.nan)
+        tables.launch(updates, table, coefficients, scale.float(), skips_nan=True)
+        return torch.stack([loss, norm]), groups, updates

@@ -1,0 +1,169 @@
+"""Whole runs on a GPU. The plain PyTorch that judges them runs on the host."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from minbert_fast import Predictor
+from minbert_fast.errors import FallbackWarning, InputError
+from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.training.engines import replay
+from tests import needs
+from tests.gpu.pretend import T4, deepspeed_on
+from tests.training.conftest import no_page, run  # noqa: F401
+from tests.training.jobs import EXACT, assert_same_run
+from tests.training.plain import assert_trains_as_plain_pytorch, train_plainly
+from tests.training.scenarios import BI_ENCODERS, ZERO
+from tests.updates import assert_same_updates
+
+# Triton's interpreter is slow, so batches are small, and dev is one example of each task.
+FEW = {task: {"max_train_examples": 4, "max_dev_examples": 2} for task in ("sst", "quora", "sts")}
+BRIEF = EXACT | {"train_batch_size": 2, "minbert.layers": 1, "minbert.tasks": FEW}
+REPLAYED = {"minbert.graph_replay": True}
+FP16 = {"minbert.precision": "fp16"}
+
+
+@pytest.fixture
+def brief(run):  # noqa: F811
+    return replace(run, config=None).but(BRIEF)
+
+
+@pytest.fixture
+def zero_on_gpu(on_gpu):
+    needs.package("deepspeed")
+    return on_gpu if on_gpu is nullcontext else lambda: deepspeed_on(on_gpu.__self__)
+
+
+def with_heads(**heads):
+    return {"minbert.tasks": {task: few | heads.get(task, {}) for task, few in FEW.items()}}
+
+
+def assert_follows_fp32(run):  # noqa: F811
+    exact = train_plainly(run.but({"minbert.precision": "fp32"}, "exact"))
+    assert run.metrics["train"]["precision"] == "fp16" and not run.metrics["train"]["skipped_steps"]
+    # fp16 rounds by 0.05%, and a few dozen roundings lie behind each gradient.
+    assert_same_updates(run.weights, exact.weights, exact.start, tolerance=0.03)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        REPLAYED,
+        REPLAYED
+        | with_heads(
+            sst={"pooling": "pooler", "loss": "ordinal", "loss_weight": 0.5},
+            quora={"head": "sbert"},
+            sts={"head": "cosine", "pooling": "max"},
+        ),
+        REPLAYED | {"minbert.stages": [{"trainable": ["heads.*"]}, {"tasks": ["sst"]}]},
+    ],
+    ids=["eager", "replayed", "replayed bi-encoders", "replayed stages"],
+)
+@pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+def test_the_plain_engine_gives_plain_pytorchs_result(on_gpu, brief, settings):
+    with on_gpu():
+        done = brief.but(settings).train()
+    assert done.metrics["train"]["device"] == "cuda"
+    assert_trains_as_plain_pytorch(done)
+
+
+def test_a_replayed_run_resumes_exactly(on_gpu, brief):
+    settings = {"minbert.checkpoint_every": 2, "minbert.max_steps": 4, "minbert.dropout": 0.1}
+    with on_gpu():
+        unbroken = brief.but(REPLAYED | settings).train()
+        assert_same_run(unbroken.stopped_after(2).train(resume=True), unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"minbert.optimizer": "torch"}, "only the encoder, because the optimizer"),
+        ({"minbert.proximal_radius": 0.05}, "only the encoder, because proximal_radius"),
+        (with_heads(quora={"ranking_weight": 1}), "no effect on a step with a ranking loss"),
+        ({}, "no effect beyond the first 1 shapes"),
+    ],
+)
+def test_a_step_that_no_graph_can_hold_says_so(pretend, brief, monkeypatch, settings, cause):
+    monkeypatch.setattr(replay, "_MOST_GRAPHS", 1 if "shapes" in cause else 9)
+    # The encoder's own graphs come from torch.compile, which a pretend card cannot run.
+    monkeypatch.setattr("minbert_fast.encoder.graphs._eager_reason", lambda *_: "of the pretence")
+    with pretend().installed(), pytest.warns(FallbackWarning, match=cause):
+        done = brief.but(REPLAYED | settings | {"minbert.max_steps": 3}).train()
+    assert_trains_as_plain_pytorch(done)
+
+
+@pytest.mark.slow
+def test_a_t4_takes_fp16_by_itself(pretend, brief, capsys):
+    with pretend(T4).installed(), pytest.warns(FallbackWarning):
+        done = replace(
+            brief, settings={k: v for k, v in BRIEF.items() if k != "bf16.enabled"}
+        ).train()
+    assert (
+        "fp16 autocast; back end: triton (sm_75, with torch's attention)" in capsys.readouterr().err
+    )
+    assert_follows_fp32(done)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_in_fp16(zero_on_gpu, brief, stage):
+    with zero_on_gpu():
+        done = brief.but(
+            FP16 | {"zero_optimization": ZERO[stage], "minbert.checkpoint_every": 6}
+        ).train()
+    assert_follows_fp32(done)
+    state = json.loads((done.output / "checkpoints/step-6/state.json").read_text())
+    assert state["counters"]["loss_scale"]["cur_scale"] == 2**10
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_fp16_that_never_recovers_ends_in_our_message(zero_on_gpu, brief, monkeypatch, stage):
+    forward = MultitaskModel.forward
+    monkeypatch.setattr(MultitaskModel, "forward", lambda *x: forward(*x) * torch.inf)
+    monkeypatch.setenv("MINBERT_BACKEND", "torch")
+    with zero_on_gpu(), pytest.raises(InputError, match="20 steps in a row"):
+        brief.but(FP16 | {"zero_optimization.stage": stage, "minbert.max_steps": 30}).train()
+
+
+@pytest.mark.parametrize("stage", [None, 0, 1, 3])
+def test_every_objective_resumes_and_gives_the_hosts_result(zero_on_gpu, run, monkeypatch, stage):  # noqa: F811
+    stages = [{"objective": "mlm"}, {"objective": "ranking"}, {}]
+    settings = {"minbert.stages": stages, "minbert.tasks": BI_ENCODERS, "minbert.max_steps": 12}
+    settings |= {"minbert.checkpoint_every": 10, "minbert.eval_every": 2}
+    settings |= {} if stage is None else {"zero_optimization": ZERO[stage]}
+    monkeypatch.setenv("MINBERT_BACKEND", "torch")
+    with zero_on_gpu():
+        unbroken = replace(run, config=None).but(EXACT | settings).train()
+        resumed = unbroken.stopped_after(10).train(resume=True)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    on_host = replace(unbroken.but({}, "host"), settings=EXACT | settings)
+    on_host.settings.pop("zero_optimization", None)
+    start = on_host.but({}, "start").prepare().model.state_dict()
+    assert_same_updates(resumed.weights, on_host.train().weights, start)
+
+
+def test_a_predictor_takes_the_gpu_and_answers_as_on_the_host(on_gpu, brief):
+    with on_gpu():
+        folder, texts = (
+            brief.but({"minbert.max_steps": 1}).train().output / "model",
+            ["a film", "no"],
+        )
+        predictor = Predictor(folder)
+        found = predictor.embed(texts), predictor.predict(texts, task="sst")
+        assert predictor._runner.model.device.type == "cuda"
+    on_host = Predictor(folder, device="cpu")
+    assert found[0] == pytest.approx(on_host.embed(texts), abs=1e-5)
+    assert list(found[1]) == list(on_host.predict(texts, task="sst"))
+
+
+def test_with_offload_the_first_line_names_the_hosts_optimizer(zero_on_gpu, brief, capsys):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    with zero_on_gpu():
+        done = brief.but({"zero_optimization": zero, "minbert.max_steps": 2}).train()
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "optimizer:" in line]
+    assert "back end: triton" in line and "optimizer: FusedAdamW (cpu: " in line
+    assert_trains_as_plain_pytorch(done)
