@@ -23,6 +23,7 @@ from minbert_fast import accelerate, train
 from minbert_fast.course.tasks import BUILT_IN, course_file
 from minbert_fast.inference.commands import export
 from minbert_fast.report.run_files import read_metrics
+from minbert_fast.settings.default_recipe import RECIPES
 
 _BERT = "google-bert/bert-base-uncased"
 _ENCODERS = (
@@ -98,6 +99,7 @@ def _score(
         # With no dev curve, every run ends with its last weights.
         own: dict[str, Any] = {"seed": seed, "eval_every": 0, "checkpoint_every": 0}
         own |= {f"tasks.{other}": None for other in BUILT_IN if other != task}
+        own = RECIPES[2] | {"recipe": "fixed"} | own  # That of configs/ds.json.
         settings = {f"minbert.{key}": value for key, value in own.items()}
         options: dict[str, Any] = {"model": model, "max_steps": steps, "precision": precision}
         train(data, output=run, resume=True, settings=settings, **options)

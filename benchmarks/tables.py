@@ -79,7 +79,7 @@ def _scores(metrics: dict[str, Any]) -> Rows:
         ["System", "SST", "Quora", "STS", "Overall"],
         *(
             [row.title, *(cell(row, name) for name in row.scores)]
-            for row in (run_row("The default recipe", metrics), *published)
+            for row in (run_row("The recipe of ds.json", metrics), *published)
         ),
     ]
 

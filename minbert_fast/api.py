@@ -67,6 +67,7 @@ def train(
     lr: float | None = None,
     batch_size: int | None = None,
     max_steps: int | None = None,
+    metric: str | None = None,
     precision: str | None = None,
     resume: bool = False,
     config: AnyPath | Mapping[str, Any] | None = None,
@@ -74,7 +75,7 @@ def train(
 ) -> Run:
     """Fine-tunes an encoder, writes the run to a folder, and returns it.
 
-        run = train(frame, text="body", label="verdict", epochs=3)
+        run = train(frame, text="body", label="verdict")
         run.predictor.predict(["A fine film."])
 
     Args:
@@ -91,10 +92,11 @@ def train(
         ignore_label: A label, or a list of them, that marks a row as unlabelled.
         model: A Hub name or a folder. By default google-bert/bert-base-uncased.
         output: The run's folder. By default a new one under runs/.
-        epochs: The passes over the data.
-        lr: The peak learning rate.
+        epochs: The passes over the data. By default as many as suit its size.
+        lr: The peak learning rate. By default one that suits the model.
         batch_size: The examples in a step.
         max_steps: The run's length, in place of `epochs`.
+        metric: The score that chooses the best weights, such as "macro_f1" or "auc".
         precision: "auto", "fp32", "bf16", "fp16" or "int8".
         resume: Goes on from the last checkpoint in `output`.
         config: A config's path, or its content. It takes the place of the default recipe.
@@ -125,6 +127,7 @@ def train(
         lr=lr,
         batch_size=batch_size,
         max_steps=max_steps,
+        metric=metric,
         precision=precision,
         resume=resume,
         config=config if config is None or isinstance(config, Mapping) else _path(config),

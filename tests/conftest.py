@@ -24,7 +24,7 @@ def pytest_make_collect_report(collector):
     """A GPU machine may lack the trainer's packages, and can still test everything else."""
     report = yield
     optional = "deepspeed|duckdb|filelock|openpyxl|pandas|hjson|pydantic|tensorboard|datasets|peft"
-    optional += "|sentence_transformers|matplotlib|psutil"
+    optional += "|sentence_transformers|matplotlib|psutil|sklearn|scipy"
     pattern = rf"ModuleNotFoundError: .*\b({optional})\b"
     if report.failed and not needs.is_ci() and (absent := re.search(pattern, str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {absent[1]}")

@@ -90,6 +90,12 @@ def embed(
         ),
     ] = None,
     task: Annotated[str | None, Option(metavar="NAME", help="Pool as this task does.")] = None,
+    prompt_name: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="One of a sentence-transformers model's prompts, such as query."
+        ),
+    ] = None,
     no_header: NoHeader = False,
     encoding: Encoding = None,
     ignore_label: Ignored = None,
@@ -99,7 +105,8 @@ def embed(
     from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
-    print(as_json(commands.embed(model, file, output, text, task, precision.value, reading)))
+    about = commands.embed(model, file, output, text, task, precision.value, reading, prompt_name)
+    print(as_json(about))
 
 
 @one_line_errors()

@@ -48,13 +48,22 @@ def train(
         Path | None, Option(metavar="DIR", help="Default: a new folder under runs/.")
     ] = None,
     epochs: Annotated[
-        float | None, Option(metavar="N", help="Passes over the data. Default: 1.")
+        float | None, Option(metavar="N", help="Passes over the data. Default: to suit its size.")
     ] = None,
     lr: Annotated[
-        float | None, Option(metavar="RATE", help="The peak learning rate. Default: 1e-4.")
+        float | None,
+        Option(metavar="RATE", help="The peak learning rate. Default: to suit the model."),
     ] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="Examples in a step, over all ranks. Default: 32.")
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The score that chooses the best weights, such as macro_f1 or auc. Default: "
+            "accuracy, an F1 for unbalanced classes, or pearson.",
+        ),
     ] = None,
     precision: Annotated[
         str | None, Option(metavar="NAME", help="auto, fp32, bf16, fp16 or int8. Default: auto.")
@@ -101,6 +110,7 @@ def train(
         lr=lr,
         batch_size=batch_size,
         max_steps=max_steps,
+        metric=metric,
         precision=precision,
         resume=resume,
         config=config,

@@ -7,8 +7,9 @@ import numpy as np
 
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
+from minbert_fast.data.sampling import in_proportion
 from minbert_fast.data.sources.memory import Source
-from minbert_fast.errors import InputError
+from minbert_fast.errors import InputError, option
 
 
 @dataclass
@@ -34,8 +35,18 @@ class Examples:
         texts = [[column[row] for row in places] for column in self.texts]
         return replace(self, texts=texts, labels=self.labels[rows], lines=self.lines[rows])
 
-    def split(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
-        """The rest, and `fraction` of the examples. Rows with the same texts stay together."""
+    def followed_by(self, other: "Examples") -> "Examples":
+        texts = [own + more for own, more in zip(self.texts, other.texts, strict=True)]
+        labels, lines = np.concatenate([self.labels, other.labels]), np.r_[self.lines, other.lines]
+        return replace(self, texts=texts, labels=labels, lines=lines)
+
+    def split(
+        self, fraction: float, seed: int, strata: np.ndarray | None = None
+    ) -> tuple["Examples", "Examples"]:
+        """The rest, and `fraction` of the examples. Rows with the same texts stay together.
+
+        With a stratum for each row, each gives its share, and none is set aside whole.
+        """
         hashes = np.fromiter(map(hash, self.rows()), np.int64)
         _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
         if len(firsts) < 2:
@@ -43,7 +54,19 @@ class Examples:
         # Numbered in the file's order, as hashes differ from one process to the next.
         groups = np.searchsorted(np.sort(firsts), firsts[groups])
         count = min(max(1, round(fraction * len(firsts))), len(firsts) - 1)
-        is_aside = np.random.default_rng(seed).permutation(len(firsts))[groups] < count
+        lots = np.random.default_rng(seed).permutation(len(firsts))
+        if strata is None:
+            is_aside = lots[groups] < count
+        else:
+            is_aside = in_proportion(strata[np.sort(firsts)], lots, count)[groups]
+            # A text may have several labels, and take a stratum's last row with it.
+            is_lost = ~np.isin(strata, strata[~is_aside])
+            is_aside &= ~np.isin(groups, groups[is_lost])
+        if not is_aside.any():
+            raise InputError(
+                f"{self.path}: no class has an example to spare for dev; add more, or give "
+                f"{option('dev')}"
+            )
         return self.take(np.flatnonzero(~is_aside)), self.take(np.flatnonzero(is_aside))
 
     def lines_also_in(self, other: "Examples") -> Tally:

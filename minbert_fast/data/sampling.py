@@ -72,6 +72,24 @@ def _balanced(rows: np.ndarray, classes: np.ndarray, rng: Generator) -> np.ndarr
     )
 
 
+def places_within(strata: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    """Each row's place, from 0, among the rows of its stratum in the order of their lots."""
+    order, places = np.lexsort([lots, strata]), np.empty(len(strata), np.int64)
+    places[order] = np.arange(len(strata)) - np.searchsorted(strata[order], strata[order])
+    return places
+
+
+def in_proportion(strata: np.ndarray, lots: np.ndarray, count: int) -> np.ndarray:
+    """Marks up to `count` rows. Each stratum gives its share, but never its last row. As far as
+    `count` allows, each that can gives one."""
+    places, sizes = places_within(strata, lots), np.bincount(strata)[strata]
+    urgency = np.where(places == 0, -sizes, (places + 0.5) / sizes)
+    spare = np.flatnonzero(places < sizes - 1)
+    is_marked = np.zeros(len(strata), bool)
+    is_marked[spare[np.lexsort([lots[spare], urgency[spare]])[:count]]] = True
+    return is_marked
+
+
 def share_out(rows: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndarray]:
     """Deals rows into parts of equal size and near-equal token counts. A part may be empty."""
     if parts == 1:

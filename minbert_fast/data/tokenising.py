@@ -1,7 +1,7 @@
 """Turns texts into token arrays, at the tokenizer's speed and in bounded memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.shortening import shortened
 from minbert_fast.data.tokens import Sequences, join
+from minbert_fast.data.wording import Wording
 from minbert_fast.errors import option
 
 # For one call. The tokenizer's results are a hundred times larger than its input.
@@ -22,6 +23,7 @@ _UNKNOWN_SHARE = 0.05  # Worth a note.
 class Tokeniser:
     tokenizer: Any
     max_length: int
+    wording: Wording = field(default=Wording(), kw_only=True)  # For the pooling `sentence`.
 
     def __call__(self, columns: Sequence[Sequence[Text]]) -> Sequences:
         return tokenise(self.tokenizer, columns, self.max_length)

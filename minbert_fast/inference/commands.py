@@ -38,7 +38,12 @@ def evaluate(
     rows = CompleteRows(find_columns(path, known.wanted.given(texts, label), reading))
     examples = (((line, each), target) for line, each, target in rows.with_targets(known.kind))
     result = runner.evaluate(known.name, counting(examples))
-    _report(runner, path, rows.notes)
+    notes, name, rescaled = rows.notes, known.metric.name, known.metric.from_0_to_1
+    if (constant := result.get(f"constant_{name}")) is not None and rescaled(
+        result[name]
+    ) <= rescaled(constant):
+        notes = [*notes, f"the model's {name} is no better than a constant answer's"]
+    _report(runner, path, notes)
     return result | {"skipped": rows.skipped}
 
 
@@ -91,11 +96,12 @@ def embed(
     task: str | None,
     precision: str,
     reading: Reading,
+    prompt_name: str | None = None,
 ) -> dict[str, Any]:
     if target.exists() and (target.suffix != ".npy" or target.is_dir()):
         raise InputError(f"{target} exists and is not a .npy file; choose another --output")
     runner = _load(model, precision)
-    pooling = runner.pooling(task)
+    embedder = runner.embedder(pooling := runner.pooling(task), prompt_name)
     known = [spec.task.text_columns for spec in runner.model.specs.values()]
     usual = next((names for names in known if len(names) == 1), ("sentence",))
     wanted = Wanted(usual, needs_label=False).given([text] if text else None, None)
@@ -106,14 +112,15 @@ def embed(
 
     def blocks() -> Iterator[np.ndarray]:
         for chunk in rows.chunks(1):
-            block = runner.vectors(pooling, [(line, values or [""]) for line, values in chunk])
+            block = embedder.vectors([(line, values or [""]) for line, values in chunk])
             block[[values is None for _, values in chunk]] = np.nan
             yield block
 
-    count = output.write_vectors(target, blocks(), runner.width)
-    _report(runner, path, (source.notes("wrote NaN for") if source else []) + rows.notes)
+    count = output.write_vectors(target, blocks(), embedder.width)
+    notes = (source.notes("wrote NaN for") if source else []) + rows.notes
+    _report(runner, path, notes, embedder.max_length)
     column = columns.texts[0] if columns else None
-    return {"rows": count, "width": runner.width, "column": column, "pooling": pooling}
+    return {"rows": count, "width": embedder.width, "column": column, "pooling": pooling}
 
 
 def export(model: Path, task: str | None, folder: Path) -> str:
@@ -166,6 +173,7 @@ def _load(model: Path, precision: str, device: str | None = None) -> Runner:
     return Runner(model, device, precision)
 
 
-def _report(runner: Runner, path: Path, notes: list[str]) -> None:
-    for note in notes + runner.cut.notes(f"{path}: cut", f"to {runner.saved.max_length} tokens"):
+def _report(runner: Runner, path: Path, notes: list[str], limit: int | None = None) -> None:
+    limit = limit or runner.saved.max_length
+    for note in notes + runner.cut.notes(f"{path}: cut", f"to {limit} tokens"):
         print(f"note: {note}", file=sys.stderr)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from minbert_fast.errors import InputError
+from minbert_fast.inference.card import write_card
 from minbert_fast.kinds.head import HeadSpec
 from minbert_fast.model.saving import Saved
 from minbert_fast.model.stock import write_tokenizer
@@ -16,7 +17,9 @@ def export_task(saved: Saved[HeadSpec], task: str, folder: Path) -> str:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder; export to a new one")
     with staged(folder.resolve()) as partial:
-        program = write(partial, json.dumps(str(folder), ensure_ascii=False))
+        path, name = (json.dumps(x, ensure_ascii=False) for x in (str(folder), partial.name))
+        program = write(partial, path)
         write_tokenizer(saved, partial)
+        write_card(saved, task, partial, program.replace(path, name))  # It may be published.
         share_weights(partial)
     return program

@@ -10,10 +10,10 @@ from minbert_fast.model.saving import Saved, read_model
 
 
 def load_model(folder: Path) -> Saved[HeadSpec]:
-    return read_model(folder, _read_spec)
+    return read_model(folder, read_spec)
 
 
-def _read_spec(name: str, stored: dict[str, Any]) -> HeadSpec:
+def read_spec(name: str, stored: dict[str, Any]) -> HeadSpec:
     # Format 1 had only the built-in tasks.
     task = read_task(stored.pop("task")) if "task" in stored else BUILT_IN[name]
     return task.kind.head_class()(task, **stored)

@@ -42,6 +42,10 @@ class Predictor:
         kind = self._runner.task(self._runner.choose(task)).kind
         return kind.values.tolist() if isinstance(kind, Classes) else []
 
+    def threshold(self, task: str | None = None) -> float | None:
+        """The probability from which the positive class is predicted. None if the likelier wins."""
+        return self._runner.model.specs[self._runner.choose(task)].decision.get("threshold")
+
     def predict(self, examples: Examples, task: str | None = None) -> np.ndarray:
         """Each example's class or score."""
         return self._read("predictions", examples, self._runner.choose(task))
@@ -55,7 +59,7 @@ class Predictor:
     def evaluate(
         self, examples: Examples, labels: Iterable[float], task: str | None = None
     ) -> dict[str, float]:
-        """The number of examples, their accuracy or Pearson correlation, and their mean loss."""
+        """The number of examples, every score of the task's kind, and their mean loss."""
         task = self._runner.choose(task)
         known = self._runner.task(task)
         texts, values = list(_checked(examples, known.text_columns)), []
@@ -70,13 +74,15 @@ class Predictor:
         self._warn(stacklevel=3)
         return result
 
-    def embed(self, texts: Iterable[str], task: str | None = None) -> np.ndarray:
-        """[texts, hidden size], pooled as `task` does."""
-        runner, pooling = self._runner, self._runner.pooling(task)
-        parts = [np.empty((0, runner.width), np.float32)]
-        for chunk in chunks(_checked(texts, ("text",))):
-            parts.append(runner.vectors(pooling, chunk))
-        self._warn(stacklevel=3)
+    def embed(
+        self, texts: Iterable[str], task: str | None = None, prompt_name: str | None = None
+    ) -> np.ndarray:
+        """[texts, width], pooled as `task` does. A sentence-transformers model puts its default
+        prompt before each text, or the one that is named."""
+        embedder = self._runner.embedder(self._runner.pooling(task), prompt_name)
+        parts = [np.empty((0, embedder.width), np.float32)]
+        parts += map(embedder.vectors, chunks(_checked(texts, ("text",))))
+        self._warn(stacklevel=3, limit=embedder.max_length)
         return np.concatenate(parts)
 
     def search(
@@ -85,10 +91,11 @@ class Predictor:
         vectors: np.ndarray | str | PathLike[str],
         top: int = 10,
         task: str | None = None,
+        prompt_name: str | None = None,
     ) -> Neighbours:
         """The rows of `vectors` nearest to each query, and their cosines. `vectors` is what `embed`
         gave, or its .npy file, which is read a block at a time."""
-        return nearest(self.embed(queries, task), vectors, top)
+        return nearest(self.embed(queries, task, prompt_name), vectors, top)
 
     def export(self, folder: str | PathLike[str], task: str | None = None) -> str:
         """Saves a task as a stock model. Returns a program that uses it."""
@@ -101,10 +108,12 @@ class Predictor:
         self._warn(stacklevel=4)
         return np.concatenate(found) if found else getattr(runner.answers(task, []), field)
 
-    def _warn(self, stacklevel: int) -> None:
+    def _warn(self, stacklevel: int, limit: int | None = None) -> None:
         count, self._runner.cut = self._runner.cut.count, Tally()
         if count:
-            note = f"cut {counted(count, 'text')} to {self._runner.saved.max_length} tokens"
+            note = (
+                f"cut {counted(count, 'text')} to {limit or self._runner.saved.max_length} tokens"
+            )
             warnings.warn(f"minbert_fast: {note}", TruncationWarning, stacklevel=stacklevel)
 
 

@@ -30,4 +30,5 @@ def read_task(stored: dict[str, Any]) -> Task:
     name = stored.get("kind") or (Classes if stored["labels"]["names"] else Score).name
     if name not in KINDS:
         raise InputError(f"the task {stored['name']} is of the kind {name}; upgrade minbert_fast")
-    return Task(stored["name"], tuple(stored["text_columns"]), KINDS[name].from_stored(stored))
+    kind = KINDS[name].from_stored(stored)
+    return Task(stored["name"], tuple(stored["text_columns"]), kind, stored.get("metric", ""))

@@ -1,7 +1,7 @@
 """`HeadSpec`: the half of a kind that computes, from a task's texts to losses and predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -37,6 +37,10 @@ class Choices:
     ordinal_exponent: float = 1.5
     ranks_pairs: bool = False
     oversamples: bool = False
+    activation: str = "gelu"
+    threshold: float | str | None = None  # Or the name of the metric that is to choose it.
+    class_weights: Mapping[str, float] | str | None = None
+    has_sentence_modules: bool = False  # Whether the starting model is a sentence-transformers one.
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,20 @@ class Encoded:
 
 
 @dataclass(frozen=True)
+class Frozen:
+    """Examples as the encoder gives them to a head."""
+
+    vectors: list[Tensor]  # For each of the head's inputs, [examples, width].
+    targets: np.ndarray
+    weights: np.ndarray | None
+    is_unseen: np.ndarray | None = None  # Where the encoder has trained on the others.
+
+
+# Changes the weights of a head, which is in evaluation mode and on the host.
+Fit = Callable[[Any, Frozen], None]
+
+
+@dataclass(frozen=True)
 class HeadSpec(ABC):
     """What rebuilds a task's head. A saved model stores its fields.
 
@@ -72,8 +90,13 @@ class HeadSpec(ABC):
 
     def problem(self, choices: Choices) -> str | None:
         """Why those choices do not go together for this task, if they do not."""
-        if choices.oversamples:
-            return f"oversample needs classes, and this task has {self.task.kind.summary}"
+        for_classes = {
+            "oversample": choices.oversamples,
+            "class_weights": choices.class_weights,
+            "threshold": choices.threshold,
+        }
+        for name in filter(for_classes.get, for_classes):
+            return f"{name} needs classes, and this task has {self.task.kind.summary}"
         return None
 
     @abstractmethod
@@ -86,7 +109,7 @@ class HeadSpec(ABC):
 
     @property
     def compares_vectors(self) -> bool:
-        """Whether the head has no layers, so that the texts' vectors hold all that it learnt."""
+        """Whether the head only measures how alike two vectors are, so that they suit a search."""
         return False
 
     @property
@@ -100,6 +123,23 @@ class HeadSpec(ABC):
         """`texts` has a list for each text column."""
         groups = column_groups(list(texts), self.separate)
         return Encoded([tokeniser(columns) for columns in groups], targets)
+
+    @classmethod
+    def automatic(cls, task: Task, choices: Choices, examples: int) -> dict[str, Any]:
+        """The settings of a new head that the automatic recipe takes, given the user's choices."""
+        return {}
+
+    def frozen_fit(self, is_untrained: bool) -> Fit | None:
+        """None if this head cannot be fitted to frozen vectors."""
+        return None
+
+    def softened(self, head: Any, frozen: Frozen) -> dict[str, Tensor]:
+        """Those of a fitted head's weights that training should start from in their place."""
+        return {}
+
+    def example_weights(self, targets: np.ndarray, choices: Choices) -> np.ndarray | None:
+        """Of each training example's loss, if they differ. Their mean is 1."""
+        return None
 
     @abstractmethod
     def outputs(self, model: MultitaskModel, batch: Encoded) -> Tensor:
@@ -125,6 +165,27 @@ class HeadSpec(ABC):
     def probability_names(self) -> tuple[str, ...]:
         return ()
 
+    def confidences(self, outputs: Tensor, batch: Encoded) -> np.ndarray | None:
+        """What a threshold would be laid on, with an entry for each example."""
+        return None
+
+    @property
+    def takes_a_threshold(self) -> bool:
+        return False
+
+    def tuned(self, dev: Outcome, metric: str) -> Self:
+        """With the threshold that does best on these examples by that metric."""
+        return self
+
+    def decided(self, outcome: Outcome) -> Outcome:
+        """With the predictions that this head's threshold gives."""
+        return outcome
+
+    @property
+    def decision(self) -> dict[str, Any]:
+        """The threshold, if there is one, for metrics.json."""
+        return {}
+
     def terms(self, encoded: Encoded, rows: np.ndarray) -> int:
         """What a step's summed loss is divided by. A head on tokens counts those."""
         return len(rows)
@@ -137,7 +198,8 @@ class HeadSpec(ABC):
             outputs = infer(batch).float().cpu()
             predictions = self.predictions(outputs, batch).astype(batch.targets.dtype)
             losses = self.losses(outputs, batch).to(torch.float64).numpy()
-            parts.append(Outcome(self.task.metric, batch.targets, predictions, losses))
+            confidences = self.confidences(outputs, batch)
+            parts.append(Outcome(self.task.metric, batch.targets, predictions, losses, confidences))
         return Outcome.joined(parts)
 
     def exporter(self, saved: "Saved") -> Exporter:

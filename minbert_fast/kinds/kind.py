@@ -40,7 +40,6 @@ class Kind(ABC):
     column: str
 
     name: ClassVar[str]  # As --kind spells it.
-    metrics: ClassVar[tuple[Metric, ...]]  # The first chooses the best weights.
 
     # Reading
 
@@ -82,6 +81,23 @@ class Kind(ABC):
     def head_class() -> "type[HeadSpec]": ...
 
     @property
+    @abstractmethod
+    def metrics(self) -> tuple[Metric, ...]:
+        """Unless a task names another, the first chooses the best weights."""
+
+    def suited_metric(self, targets: np.ndarray) -> str | None:
+        """The name of one that means more than the first, for such training targets."""
+        return None
+
+    def strata(self, targets: np.ndarray) -> np.ndarray | None:
+        """A number for each example, if a split should keep the share of each such number."""
+        return None
+
+    def constant_answers(self, targets: np.ndarray) -> list[Any]:
+        """The targets that would do best on these training targets, whatever the text."""
+        return []
+
+    @property
     def marks_similar_pairs(self) -> bool:
         """Whether a target of 1 means that two texts are alike, which the ranking loss needs."""
         return False
@@ -120,6 +136,10 @@ class Kind(ABC):
         """For the task's section of the run's page."""
         return []
 
+    def table(self, outcome: Outcome) -> "Table | None":
+        """For the same section."""
+        return None
+
     def worst_errors(self, outcome: Outcome, count: int) -> np.ndarray:
         order = np.argsort(-outcome.losses, kind="stable")
         wrong = (x for x in order if not np.array_equal(outcome.labels[x], outcome.predictions[x]))
@@ -148,10 +168,16 @@ class Task:
     name: str
     text_columns: tuple[str, ...]
     kind: Kind
+    metric_name: str = ""  # Of the score that counts, if that is not the kind's first.
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """The one that counts comes first."""
+        return sorted(self.kind.metrics, key=lambda metric: metric.name != self.metric_name)
 
     @property
     def metric(self) -> Metric:
-        return self.kind.metrics[0]
+        return self.metrics[0]
 
     @property
     def is_pair(self) -> bool:
@@ -167,7 +193,15 @@ class Task:
 
     def stored(self) -> dict[str, Any]:
         own = {"name": self.name, "text_columns": self.text_columns, "kind": self.kind.name}
-        return own | self.kind.stored()
+        return own | self.kind.stored() | ({"metric": self.metric_name} if self.metric_name else {})
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
 
 
 @dataclass(frozen=True)

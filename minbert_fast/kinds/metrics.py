@@ -19,10 +19,21 @@ class Metric:
     reduce: Callable[[np.ndarray], float]
     # Whether `reduce` needs only the columns' sums, so that a file's rows need not be kept.
     is_additive: bool = True
-    lowest: float = 0.0
+    # The values that count as 0 and as 1 in the overall score. For an error, `best` is the lower.
+    worst: float = 0.0
+    best: float = 1.0
+    reads_confidences: bool = False  # In place of predictions.
+
+    def __call__(self, outcome: "Outcome") -> float:
+        return self.reduce(self.by_example(outcome))
+
+    def by_example(self, outcome: "Outcome") -> np.ndarray:
+        answers = outcome.confidences if self.reads_confidences else outcome.predictions
+        assert answers is not None
+        return self.statistics(outcome.labels, answers)
 
     def from_0_to_1(self, value: Any) -> Any:
-        return (value - self.lowest) / (1 - self.lowest)
+        return (value - self.worst) / (self.best - self.worst)
 
 
 def _hits(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
@@ -30,15 +41,16 @@ def _hits(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
 
 
 def ratio_of_sums(statistics: np.ndarray) -> float:
+    """0 where nothing is counted, as for the precision of a class that is never predicted."""
     above, below = statistics.sum(0)
-    return float(above / below)
+    return float(above / below) if below else 0.0
 
 
-def _pairs(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+def side_by_side(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     return np.column_stack([labels, predictions])
 
 
-def _correlation(pairs: np.ndarray) -> float:
+def correlation(pairs: np.ndarray) -> float:
     """0 when either side is constant, where the correlation has no value."""
     labels, predictions = pairs.T
     if np.ptp(labels) == 0 or np.ptp(predictions) == 0:
@@ -48,7 +60,7 @@ def _correlation(pairs: np.ndarray) -> float:
 
 ACCURACY = Metric("accuracy", _hits, ratio_of_sums)
 # Sums of squares would lose the digits in which nearly equal predictions differ.
-PEARSON = Metric("pearson", _pairs, _correlation, is_additive=False, lowest=-1.0)
+PEARSON = Metric("pearson", side_by_side, correlation, is_additive=False, worst=-1.0)
 
 
 @dataclass(frozen=True)
@@ -59,20 +71,23 @@ class Outcome:
     labels: np.ndarray
     predictions: np.ndarray
     losses: np.ndarray
+    confidences: np.ndarray | None = None  # As `HeadSpec.confidences` gives them.
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def columns(self) -> list[np.ndarray]:
+        columns = self.labels, self.predictions, self.losses, self.confidences
+        return [column for column in columns if column is not None]
+
     @classmethod
     def joined(cls, parts: Sequence["Outcome"]) -> "Outcome":
-        columns = zip(*((x.labels, x.predictions, x.losses) for x in parts), strict=True)
+        columns = zip(*(part.columns for part in parts), strict=True)
         return cls(parts[0].metric, *map(np.concatenate, columns))
 
     def take(self, rows: np.ndarray) -> "Outcome":
-        return Outcome(self.metric, self.labels[rows], self.predictions[rows], self.losses[rows])
-
-    def statistics(self) -> np.ndarray:
-        return self.metric.statistics(self.labels, self.predictions)
+        return Outcome(self.metric, *(column[rows] for column in self.columns))
 
 
 Outcomes = Mapping[str, Outcome]
@@ -86,7 +101,7 @@ class RunningScore:
         self._parts: list[np.ndarray] = []
 
     def add(self, outcome: Outcome) -> None:
-        self._parts.append(self.metric.statistics(outcome.labels, outcome.predictions))
+        self._parts.append(self.metric.by_example(outcome))
         if self.metric.is_additive:
             self._parts = [np.concatenate(self._parts).sum(0, keepdims=True)]
 
@@ -108,7 +123,7 @@ def overall(scores: Mapping[str, Any], tasks: Mapping[str, Any]) -> Any:
 
 def scores(outcomes: Outcomes) -> dict[str, float]:
     """Each task's score, and "overall"."""
-    by_task = {task: each.metric.reduce(each.statistics()) for task, each in outcomes.items()}
+    by_task = {task: each.metric(each) for task, each in outcomes.items()}
     return {**by_task, "overall": overall(by_task, outcomes)}
 
 
@@ -130,7 +145,7 @@ def _resampled_scores(outcomes: Outcomes) -> dict[str, np.ndarray]:
     rng, resampled = np.random.default_rng(0), {}
     for task, outcome in outcomes.items():
         draws = (rng.integers(len(outcome), size=len(outcome)) for _ in range(_RESAMPLES))
-        statistics = outcome.statistics()
+        statistics = outcome.metric.by_example(outcome)
         resampled[task] = np.array([outcome.metric.reduce(statistics.take(x, 0)) for x in draws])
     return resampled | {"overall": overall(resampled, outcomes)}
 

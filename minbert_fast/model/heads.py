@@ -1,11 +1,14 @@
 """From pooled vectors to a task's outputs: logits, or a score."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "tanh": torch.tanh}
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class HeadShape:
     top_score: float | None  # The top of the range when the output is a score; None for logits.
     hidden: tuple[int, ...] = ()
     dropout: float = 0.0
+    activation: str = "gelu"
 
 
 class Head(nn.Module):
@@ -43,15 +47,28 @@ class Layers(Head):
         nn.init.constant_(layers[-1].bias, (shape.top_score or 0) / 2)
         self.hidden, self.output = nn.ModuleList(layers[:-1]), layers[-1]
         self.dropout = nn.Dropout(shape.dropout)
+        if self.is_stock:  # So that the output layer sees the vector nearly as it is.
+            nn.init.eye_(layers[0].weight)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it has the layers of transformers' classifiers."""
+        shape = self.shape
+        return not self.separate and (shape.activation, shape.hidden) == ("tanh", (shape.width,))
 
     def features(self, *vectors: Tensor) -> Tensor:
         return torch.cat(vectors, dim=1)
 
     def forward(self, *vectors: Tensor) -> Tensor:
+        return self.output(self.dropout(self.last_features(*vectors))).float()
+
+    def last_features(self, *vectors: Tensor) -> Tensor:
+        """What the output layer reads."""
         x = self.features(*vectors).to(self.output.weight.dtype)
         for layer in self.hidden:
-            x = F.gelu(layer(self.dropout(x)))
-        return self.output(self.dropout(x)).float()
+            # BERT's pooler has no dropout before it.
+            x = ACTIVATIONS[self.shape.activation](layer(x if self.is_stock else self.dropout(x)))
+        return x
 
 
 class Linear(Layers):
@@ -76,6 +93,17 @@ class DifferenceProduct(Layers):
     def features(self, *vectors: Tensor) -> Tensor:
         u, v = vectors
         return torch.cat([(u - v).abs(), u * v], dim=1)
+
+
+class ScaledCosine(Layers):
+    """The cosine, times a weight and plus a bias that are learnt."""
+
+    def __init__(self, shape: HeadShape) -> None:
+        # Dropping the only feature would leave nothing.
+        super().__init__(replace(shape, dropout=0.0))
+
+    def features(self, *vectors: Tensor) -> Tensor:
+        return _cosine(*vectors)
 
 
 class Cosine(Head):
@@ -117,5 +145,6 @@ HEADS: dict[str, type[Head]] = {
     "difference-product": DifferenceProduct,
     "cosine": Cosine,
     "relu-cosine": ReluCosine,
+    "scaled-cosine": ScaledCosine,
     "dot-product": DotProduct,
 }

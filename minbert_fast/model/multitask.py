@@ -15,7 +15,8 @@ from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.families.family import Family
 from minbert_fast.families.views import INT8, Encoder
 from minbert_fast.model.packing import pack
-from minbert_fast.model.pooling import POOLINGS, FirstToken
+from minbert_fast.model.pooling import POOLINGS, SENTENCE, FirstToken, Pooling
+from minbert_fast.model.sentence import SentenceModules
 from minbert_fast.ops._linear import linear
 
 ENCODER = "encoder"
@@ -36,6 +37,9 @@ def is_built_in(part: Any) -> bool:
 
 class HeadRecipe(Protocol):
     """What the model and its files need of a kind's `HeadSpec`."""
+
+    @property
+    def vector_pooling(self) -> str: ...
 
     def build_head(self, width: int, dropout: float) -> nn.Module: ...
 
@@ -59,14 +63,23 @@ class WordPredictor(nn.Module):
 
 
 class MultitaskModel(nn.Module, Generic[Spec]):
-    def __init__(self, bert: Any, specs: Mapping[str, Spec], dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        bert: Any,
+        specs: Mapping[str, Spec],
+        dropout: float = 0.0,
+        sentence: SentenceModules | None = None,
+    ) -> None:
         super().__init__()
-        self.bert, self.specs = bert, dict(specs)
-        width = bert.config.hidden_size
-        self.heads = nn.ModuleDict(
-            {task: spec.build_head(width, dropout) for task, spec in specs.items()}
-        )
+        self.bert, self.specs, self.sentence = bert, dict(specs), sentence
+        self.heads = nn.ModuleDict()
+        for task, spec in specs.items():
+            self.heads[task] = spec.build_head(self.width(spec.vector_pooling), dropout)
         self.mlm: WordPredictor | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.sentence = getattr(self, "sentence", None)  # An earlier release's pickle has none.
 
     @property
     def device(self) -> torch.device:
@@ -80,6 +93,15 @@ class MultitaskModel(nn.Module, Generic[Spec]):
     def encoder(self) -> Encoder:
         return families.view(self.bert)
 
+    def width(self, pooling: str) -> int:
+        """Of the vectors that it gives."""
+        if pooling == SENTENCE and self.sentence:
+            return self.sentence.width
+        return self.bert.config.hidden_size
+
+    def pooling(self, name: str) -> Pooling:
+        return self.sentence.pooling() if name == SENTENCE and self.sentence else POOLINGS[name]
+
     def use_int8(self, is_used: bool = True) -> None:
         """For the encoder's linear layers."""
         setattr(self.bert, INT8, is_used)
@@ -92,10 +114,10 @@ class MultitaskModel(nn.Module, Generic[Spec]):
         """Runs `computation` inside the module call, where ZeRO's hooks can see it."""
         return computation(self)
 
-    def pool(self, groups: Sequence[tuple[Sequences, str]]) -> list[Tensor]:
+    def pool(self, groups: Sequence[tuple[Sequences, str | Pooling]]) -> list[Tensor]:
         """Encodes groups of sequences in one call, and pools each group as it names."""
         encoder, tokens = self.encoder, self._pack(join([sequences for sequences, _ in groups]))
-        poolings = [POOLINGS[name] for _, name in groups]
+        poolings = [self.pooling(x) if isinstance(x, str) else x for _, x in groups]
         offsets = tokens.packing.offsets
         of_firsts = [pooling for pooling in poolings if isinstance(pooling, FirstToken)]
         if len(of_firsts) == len(poolings):

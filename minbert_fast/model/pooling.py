@@ -31,13 +31,18 @@ class PoolerOutput(FirstToken):
         return encoder.pooler(firsts[:, None])
 
 
+def membership(starts: Tensor, ends: Tensor, tokens: int) -> Tensor:
+    """[sequences, tokens]"""
+    numbers = torch.arange(tokens, device=starts.device)
+    return (starts[:, None] <= numbers) & (numbers < ends[:, None])
+
+
 class Mean(Pooling):
     """Over all of a sequence's tokens, [CLS] and [SEP] included, as in sentence-transformers."""
 
     def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
         # A product with a 0/1 matrix, since on a GPU a scatter's sums have no fixed order.
-        tokens = torch.arange(len(states), device=states.device)
-        member = (offsets[:-1, None] <= tokens) & (tokens < offsets[1:, None])
+        member = membership(offsets[:-1], offsets[1:], len(states))
         return member.to(states.dtype) @ states / offsets.diff()[:, None].float()
 
 
@@ -55,3 +60,5 @@ POOLINGS: dict[str, Pooling] = {
     "mean": Mean(),
     "max": Max(),
 }
+# The pooling and the layers of a sentence-transformers model, which only that model has.
+SENTENCE = "sentence"

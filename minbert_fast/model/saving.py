@@ -9,17 +9,19 @@ from typing import Any, Generic, NamedTuple
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from minbert_fast import families
 from minbert_fast.encoder.model import load_whole
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.model.files import DESCRIPTION, HEADS_FILE, loading, write_json
 from minbert_fast.model.multitask import MultitaskModel, Spec
+from minbert_fast.model.pooling import SENTENCE
+from minbert_fast.model.sentence import SentenceModules
+from minbert_fast.model.sentence_files import read_modules, write_modules
 from minbert_fast.storing import share_weights
 
-FORMAT_VERSION = 2
-_DESCRIPTION, _HEADS = "minbert.json", "heads.safetensors"
+FORMAT_VERSION = 3
 _CASED_SHARE = 0.02
 _PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": "sdpa"}
 
@@ -28,16 +30,25 @@ class Saved(NamedTuple, Generic[Spec]):
     model: MultitaskModel[Spec]
     tokenizer: Any
     max_length: int
+    origin: dict[str, Any] | None = None  # The base model, and each task's data and scores.
 
 
-def save_model(folder: Path, model: MultitaskModel, tokenizer: Any, max_length: int) -> None:
+def save_model(
+    folder: Path,
+    model: MultitaskModel,
+    tokenizer: Any,
+    max_length: int,
+    origin: dict[str, Any] | None = None,
+) -> None:
     save_stock(model.bert, folder)
     tokenizer.save_pretrained(folder)
-    save_file(model.heads.state_dict(), folder / _HEADS)
+    save_file(model.heads.state_dict(), folder / HEADS_FILE)
+    if own := model.sentence:
+        write_modules(folder, own.layout, own.layers, model.bert.config.hidden_size)
     share_weights(folder)
     tasks = {task: spec.stored() for task, spec in model.specs.items()}
     description = {"version": FORMAT_VERSION, "max_length": max_length, "tasks": tasks}
-    (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+    write_json(folder / DESCRIPTION, description | {"origin": origin})
 
 
 def save_stock(model: Any, folder: Path) -> None:
@@ -52,21 +63,11 @@ def save_stock(model: Any, folder: Path) -> None:
 def read_model(folder: Path, read_spec: Callable[[str, dict[str, Any]], Spec]) -> Saved[Spec]:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder; give the model/ folder of a run")
-    if not (folder / _DESCRIPTION).is_file():
+    if not (folder / DESCRIPTION).is_file():
         inner = folder / "model"
         advice = f"try {inner}" if inner.is_dir() else "give the model/ folder of a run"
-        raise InputError(f"{folder} has no {_DESCRIPTION}; {advice}")
-    try:
-        description = json.loads((folder / _DESCRIPTION).read_bytes())
-        if (version := description["version"]) <= FORMAT_VERSION:
-            specs = {name: read_spec(name, stored) for name, stored in description["tasks"].items()}
-            max_length = int(description["max_length"])
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{folder / _DESCRIPTION} is damaged ({first_line(error)})") from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{folder} has format {version}; upgrade minbert_fast")
+        raise InputError(f"{folder} has no {DESCRIPTION}; {advice}")
+    specs, max_length, origin = read_description(folder / DESCRIPTION, read_spec)
     for spec in specs.values():
         if part := spec.unknown_part():
             raise InputError(
@@ -76,9 +77,36 @@ def read_model(folder: Path, read_spec: Callable[[str, dict[str, Any]], Spec]) -
     # Building a head draws random weights, which must not move the caller's generator.
     with loading(folder), quietly(), torch.random.fork_rng([]):
         bert = load_encoder(folder, config=load_config(folder), use_safetensors=True)
-        model = MultitaskModel(bert, specs)
-        model.heads.load_state_dict(load_file(folder / _HEADS))
-        return Saved(model.eval(), load_tokenizer(folder, model.bert.config), max_length)
+        tokenizer = load_tokenizer(folder, bert.config)
+        sentence = load_sentence_modules(folder, tokenizer, bert.config)
+        if sentence is None and any(x.vector_pooling == SENTENCE for x in specs.values()):
+            raise FileNotFoundError("modules.json is missing")
+        model = MultitaskModel(bert, specs, sentence=sentence)
+        model.heads.load_state_dict(load_file(folder / HEADS_FILE))
+        return Saved(model.eval(), tokenizer, max_length, origin)
+
+
+def read_description(
+    path: Path, read_spec: Callable[[str, dict[str, Any]], Spec]
+) -> tuple[dict[str, Spec], int, dict[str, Any] | None]:
+    """The heads, the length limit and the origin."""
+    try:
+        description = json.loads(path.read_bytes())
+        if (version := description["version"]) > FORMAT_VERSION:
+            raise InputError(f"{path.parent} has format {version}; upgrade minbert_fast")
+        specs = {name: read_spec(name, stored) for name, stored in description["tasks"].items()}
+        return specs, int(description["max_length"]), description.get("origin")
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({first_line(error)})") from None
+
+
+def load_sentence_modules(name: str | Path, tokenizer: Any, config: Any) -> SentenceModules | None:
+    try:
+        return read_modules(name, tokenizer, config.hidden_size, longest_sequence(config))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"its sentence-transformers files are damaged ({error!r})") from None
 
 
 def load_config(name: str | Path) -> Any:
@@ -112,6 +140,12 @@ def load_encoder(name: str | Path, **options: Any) -> Any:
 def load_word_predictor(name: str) -> Any:
     """A stock masked language model, and what transformers says of loading it."""
     load = transformers.AutoModelForMaskedLM.from_pretrained
+    return load(name, output_loading_info=True, **_PLAINLY)
+
+
+def load_classifier(name: str) -> Any:
+    """A stock classifier, and what transformers says of loading it."""
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
     return load(name, output_loading_info=True, **_PLAINLY)
 
 
@@ -154,16 +188,3 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if has_bars:
             logging.enable_progress_bar()
-
-
-@contextmanager
-def loading(name: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except ImportError as error:
-        raise InputError(f"model {name} needs a package: {first_line(error)}") from None
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        where = "" if Path(name).is_dir() else " is not a folder here, and from the Hub it"
-        raise InputError(f"model {name}{where} does not load: {first_line(error)}") from None

@@ -11,7 +11,7 @@ from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.kinds.charts import plain_text
 from minbert_fast.kinds.kind import Predictions
 from minbert_fast.report import plots, run_files
-from minbert_fast.report.scores import published_rows, run_row
+from minbert_fast.report.scores import all_scores, constant_row, published_rows, run_row
 
 _ERRORS_SHOWN = 10
 
@@ -20,7 +20,7 @@ def write_page(folder: Path) -> None:
     """Draws the page from the other files of the run in `folder`."""
     metrics, history = run_files.read_metrics(folder), run_files.read_history(folder)
     predictions, settings = run_files.read_predictions(folder), metrics["settings"]
-    rows = [run_row("This run", metrics)]
+    rows = [run_row("This run", metrics), constant_row(metrics)]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -29,7 +29,10 @@ def write_page(folder: Path) -> None:
         lstrip_blocks=True,
     )
     # The reports' scores stand beside a run of their tasks alone.
-    is_comparable = predictions.keys() <= BUILT_IN.keys()
+    is_comparable = all(
+        name in BUILT_IN and each.task.metric.name == BUILT_IN[name].metric.name
+        for name, each in predictions.items()
+    )
     tasks = BUILT_IN.values() if is_comparable else [each.task for each in predictions.values()]
     with plain_text():
         curves = [
@@ -37,7 +40,9 @@ def write_page(folder: Path) -> None:
             *plots.dev_curves(history, list(predictions), settings["curve_examples"]),
         ]
         sections = [
-            _task_section(each, history["train_labels"][name]) for name, each in predictions.items()
+            _task_section(each, history["train_labels"][name])
+            | {"scores": all_scores(metrics, name)}
+            for name, each in predictions.items()
         ]
     page = environment.get_template("page.html").render(
         name=folder.resolve().name,
@@ -47,6 +52,7 @@ def write_page(folder: Path) -> None:
         notes=history["notes"],
         columns={task.name: f"{task.name} {task.metric.name}" for task in tasks},
         rows=rows + published_rows(settings["reported"]) if is_comparable else rows,
+        is_comparable=is_comparable,
         curves=curves,
         has_stages=len(history["stage_ends"]) > 1,
         tasks=sections,
@@ -69,4 +75,10 @@ def _task_section(dev: Predictions, tally: Any) -> dict[str, Any]:
         for row, label, prediction, loss in zip(rows, *columns, strict=True)
     ]
     figures = kind.plots(dev, tally, plots.colour(task.name))
-    return {"name": task.name, "label": kind.column, "plots": figures, "errors": errors}
+    return {
+        "name": task.name,
+        "label": kind.column,
+        "plots": figures,
+        "table": kind.table(dev.outcome),
+        "errors": errors,
+    }

@@ -14,7 +14,7 @@ from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.storing import as_json
 
 _METRICS, _HISTORY, _PREDICTIONS = "metrics.json", "history.json", "dev-predictions.jsonl"
-_OUTCOME_KEYS = ("label", "prediction", "loss")
+_OUTCOME_KEYS = ("label", "prediction", "loss", "confidence")  # A kind may have no confidence.
 
 
 def write_run(
@@ -26,12 +26,12 @@ def write_run(
     with (folder / _PREDICTIONS).open("w", encoding="utf-8") as file:
         for task, each in predictions.items():
             outcome, decode = each.outcome, each.task.kind.decode
-            columns = decode(outcome.labels), decode(outcome.predictions), outcome.losses
+            columns = [*map(decode, outcome.columns[:2]), *outcome.columns[2:]]
             for texts, *values in zip(each.texts, *(c.tolist() for c in columns), strict=True):
                 row = {
                     "task": task,
                     "texts": list(map(str, texts)),
-                    **dict(zip(_OUTCOME_KEYS, values, strict=True)),
+                    **dict(zip(_OUTCOME_KEYS, values, strict=False)),
                 }
                 file.write(as_json(row) + "\n")
     (folder / _HISTORY).write_text(as_json(history) + "\n")
@@ -69,7 +69,8 @@ def read_predictions(folder: Path) -> dict[str, Predictions]:
 
 
 def _predictions(task: Task, rows: list[dict[str, Any]]) -> Predictions:
-    labels, predictions, losses = ([row[key] for row in rows] for key in _OUTCOME_KEYS)
+    keys = filter(rows[0].__contains__, _OUTCOME_KEYS)
+    labels, predictions, *others = ([row[key] for row in rows] for key in keys)
     encode = task.kind.encode
-    outcome = Outcome(task.metric, encode(labels), encode(predictions), np.array(losses))
+    outcome = Outcome(task.metric, encode(labels), encode(predictions), *map(np.array, others))
     return Predictions(task, [row["texts"] for row in rows], outcome)

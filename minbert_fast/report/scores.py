@@ -5,6 +5,7 @@ from typing import Any
 
 from minbert_fast.course.published import BEST_PUBLISHED
 from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.data.spellings import quoted
 from minbert_fast.kinds.metrics import overall
 
 
@@ -30,6 +31,27 @@ def run_row(title: str, metrics: dict[str, Any]) -> ScoreRow:
     # A task's first entry is the score that counts.
     scores = {name: x for name in task_names(metrics) for x in list(dev[name].values())[:1]}
     return ScoreRow(title, scores | {"overall": dev["overall"]}, metrics["intervals"])
+
+
+def constant_row(metrics: dict[str, Any]) -> ScoreRow:
+    constant = metrics.get("constant", {})
+    scores = {task: each["scores"][_counting(metrics, task)] for task, each in constant.items()}
+    return ScoreRow("A constant answer", scores)
+
+
+def all_scores(metrics: dict[str, Any], task: str) -> str:
+    """A sentence, with the constant answer's score beside the model's."""
+    own = {key: value for key, value in metrics["dev"][task].items() if key != "examples"}
+    listed = ", ".join(f"{name} {score:.3f}" for name, score in own.items())
+    if not (constant := metrics.get("constant", {}).get(task)):
+        return listed
+    name = _counting(metrics, task)
+    answer, score = quoted(constant["answer"]), constant["scores"][name]
+    return f"{listed}. Always answering {answer} gives {name} {score:.3f}"
+
+
+def _counting(metrics: dict[str, Any], task: str) -> str:
+    return next(iter(metrics["dev"][task]))
 
 
 def reported_row(title: str, reported: dict[str, Any]) -> ScoreRow:

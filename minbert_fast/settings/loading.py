@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from minbert_fast.data.text import read_text
 from minbert_fast.errors import InputError, option
-from minbert_fast.settings.default_recipe import DEFAULT_CONFIG, LATEST, as_of
+from minbert_fast.settings.default_recipe import DEFAULT_CONFIG, LATEST, RECIPES, as_of
 from minbert_fast.settings.schema import Settings, Stage
 from minbert_fast.settings.task import TaskSettings
 
@@ -64,8 +64,8 @@ def load_config(
     `reading_flags` are settings of that task, or of every task where no flag describes one."""
     recipe = default_recipe or LATEST
     if path is None:
-        raw = as_of(recipe, copy.deepcopy(DEFAULT_CONFIG))
-        defaults = raw.pop("minbert")  # They give way to DeepSpeed's optimizer section too.
+        # The recipe gives way to DeepSpeed's optimizer section too.
+        raw, defaults = copy.deepcopy(DEFAULT_CONFIG), RECIPES[recipe]
     elif isinstance(path, Path):
         raw, defaults = _read_with_parents(path, (), recipe), {}
     else:

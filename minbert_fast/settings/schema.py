@@ -18,7 +18,7 @@ class Recipe(Section):
 
     epochs: Positive = 1.0
     """An epoch is as many steps as one pass over the stage's data takes."""
-    lr: Positive = 5e-5
+    lr: NonNegative = 5e-5
     layer_lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each layer's rate, as a fraction of the rate of the one above. The heads take `lr`."""
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -53,6 +53,8 @@ class Reported(Section):
 
 class Settings(Recipe):
     version: Literal[1] = 1
+    recipe: Literal["fixed", "auto"] = "fixed"
+    """With auto, the data and the model decide some of what is left out, in place of defaults."""
     model: str = "google-bert/bert-base-uncased"
     layers: Count | None = None
     """Keeps only the model's first layers."""
@@ -85,6 +87,12 @@ class Settings(Recipe):
     """Ends with the weights of the last stage's best such point, and not of its last step."""
     patience: Count | None = None
     """Stops after this many points in a row that are no better. Implies keep_best."""
+    metric: str | None = None
+    """The score that counts, for each task that has such a score and names none of its own."""
+    fit_heads: bool = False
+    """Starts each new head from a fit on the frozen encoder's vectors."""
+    refit: bool = False
+    """After the scoring, also learns the rows that were set aside as dev."""
     tasks: dict[TaskName, TaskSettings | None] = Field(default={})
     """null leaves a built-in task out."""
     stages: Annotated[list[Stage], Field(min_length=1)] = Field(default=[Stage()])

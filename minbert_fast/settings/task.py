@@ -1,7 +1,9 @@
 """A section of `minbert.tasks`: a task's files, labels, head and loss."""
 
 import re
-from typing import Annotated, Self
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 from torch import nn
@@ -14,8 +16,8 @@ from minbert_fast.kinds.head import Choices, HeadSpec
 from minbert_fast.kinds.kind import Stated, Task
 from minbert_fast.kinds.one_label.classes import MAX_CLASSES
 from minbert_fast.kinds.one_label.losses import LOSSES
-from minbert_fast.model.heads import HEADS
-from minbert_fast.model.pooling import POOLINGS
+from minbert_fast.model.heads import ACTIVATIONS, HEADS
+from minbert_fast.model.pooling import POOLINGS, SENTENCE
 from minbert_fast.settings.fields import Count, NonNegative, Positive, Section, key_of
 
 RANKING_NEEDS = "the ranking loss needs pairs that are labelled 0 or 1"
@@ -51,11 +53,18 @@ class TaskSettings(Section):
     """Apart from the run's seed, so that runs with different seeds share their dev rows."""
     head: Annotated[str, key_of(HEADS)] | None = None
     """By default linear for one text, and cross-encoder for a pair."""
-    pooling: Annotated[str, key_of(POOLINGS)] | None = None
+    pooling: Annotated[str, key_of({**POOLINGS, SENTENCE: None})] | None = None
     """By default mean for a bi-encoder head, and cls for the others."""
     hidden_layers: Annotated[int, Field(ge=0)] = 0
     hidden_size: Count | None = None
     """By default the encoder's width."""
+    hidden_activation: Annotated[str, key_of(ACTIVATIONS)] = "gelu"
+    keep_head: bool = True
+    """Goes on from the starting model's head, if it has one that suits."""
+    metric: str | None = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["f1", "macro_f1"] | None = None
+    """The positive class's least probability, or the score by which dev chooses that."""
+    class_weights: Literal["balanced"] | dict[str, Positive] | None = None
     loss: Annotated[str, key_of(LOSSES)] | None = None
     ordinal_exponent: Positive = 1.5
     ranking_weight: NonNegative = 0.0
@@ -82,16 +91,25 @@ class TaskSettings(Section):
     def stated(self) -> Stated:
         return Stated(tuple(name.strip() for name in self.classes or ()), self.range)
 
-    def head_spec(self, task: Task, width: int) -> HeadSpec:
-        return task.kind.head_class().chosen(task, self._choices(width))
+    def head_spec(self, task: Task, width: int, has_sentence_modules: bool = False) -> HeadSpec:
+        choices = replace(self.choices(width), has_sentence_modules=has_sentence_modules)
+        return task.kind.head_class().chosen(task, choices)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """What the user has set stays."""
+        unset = {key: x for key, x in defaults.items() if not self.states(key)}
+        return self.model_copy(update=unset)
+
+    def states(self, key: str) -> bool:
+        return key in self.model_fields_set and getattr(self, key) is not None
 
     def problem(self, task: Task) -> str | None:
         """Why these parts do not go together for this task, if they do not."""
-        if problem := self.head_spec(task, width=1).problem(self._choices(width=1)):
+        if problem := self.head_spec(task, width=1).problem(self.choices(width=1)):
             return problem
         return RANKING_NEEDS if self.ranking_weight and not task.can_rank else None
 
-    def _choices(self, width: int) -> Choices:
+    def choices(self, width: int = 1) -> Choices:
         return Choices(
             head=self.head,
             pooling=self.pooling,
@@ -100,6 +118,9 @@ class TaskSettings(Section):
             ordinal_exponent=self.ordinal_exponent,
             ranks_pairs=self.ranking_weight > 0,
             oversamples=self.oversample,
+            activation=self.hidden_activation,
+            threshold=self.threshold,
+            class_weights=self.class_weights,
         )
 
     @model_validator(mode="after")

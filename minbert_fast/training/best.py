@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from minbert_fast.kinds.metrics import Outcomes
 from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.job import Job
 from minbert_fast.training.storage.checkpoints import Progress
@@ -14,30 +15,36 @@ class BestPoint:
         settings = job.config.settings
         self._progress, self._patience = progress, settings.patience
         self._is_on = settings.keep_best or settings.patience is not None
+        # A random head is no rival, and neither is one that an earlier stage is still to train.
+        self.counts_the_start = (
+            self._is_on and job.head_fits.has_trained_head and len(job.plans) == 1
+        )
         self._steps, self._tasks = job.plans[-1].steps, list(job.corpus.tasks)
         self.weights: list[Tensor] = []  # This rank's shards.
+        self.outcomes: Outcomes | None = None  # Of the best point. A checkpoint has none.
         examples = job.corpus.dev_fingerprint(job.evaluator.rows(settings.curve_examples))
-        if progress.best_step and progress.curve_fingerprint != examples:
+        if progress.best_step is not None and progress.curve_fingerprint != examples:
             job.corpus.notes.append(
                 f"Step {progress.best_step} was the best on other dev examples, so the search for "
                 "the best starts again"
             )
-            progress.best_step = 0
+            progress.best_step = None
         progress.curve_fingerprint = examples
 
     @property
     def is_out_of_patience(self) -> bool:
         best = self._progress.best_step
-        since = sum(point["step"] > best for point in self._progress.dev_curve)
-        return bool(best and self._patience and since >= self._patience)
+        if best is None or self._patience is None:
+            return False
+        return sum(point["step"] > best for point in self._progress.dev_curve) >= self._patience
 
-    def consider(self, engine: Engine) -> None:
+    def consider(self, engine: Engine, outcomes: Outcomes) -> None:
         """Call after each new point. Every rank has the same scores, and so decides alike."""
         step, best = self._progress.step, self._progress.best_step
-        if not self._is_on or step <= self._steps.start:
+        if not self._is_on or (step <= self._steps.start and not self.counts_the_start):
             return
-        if not best or self._merit(step) > self._merit(best):
-            self._progress.best_step = step
+        if best is None or self._merit(step) > self._merit(best):
+            self._progress.best_step, self.outcomes = step, outcomes
             self.weights.clear()  # Or two copies would be in memory.
             self.weights = engine.state.copy_of_weights()
 

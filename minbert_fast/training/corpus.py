@@ -1,7 +1,7 @@
 """A run's data: every table and file that it names, read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,13 @@ from minbert_fast.data.sources.delimited import Delimited
 from minbert_fast.data.sources.memory import InMemory, Source, unit_of
 from minbert_fast.data.text import read_lines
 from minbert_fast.errors import InputError, option
-from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.kind import Kind, Task
 from minbert_fast.settings.schema import Settings
 from minbert_fast.settings.task import TaskSettings
 from minbert_fast.training.storage import fingerprints
+
+# From a task as its training file shows it, to the kind that its head is to have.
+Widening = Callable[[Task, TaskSettings], Kind]
 
 
 @dataclass
@@ -29,10 +32,16 @@ class Corpus:
     dev: dict[str, Examples] = field(default_factory=dict)
     text_files: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    set_aside: set[str] = field(default_factory=set)  # The tasks whose dev is of their train file.
     _delimited: set[str] = field(default_factory=set)  # The tasks with such a training file.
 
     @classmethod
-    def read(cls, settings: Settings, tables: Mapping[str, InMemory] | None = None) -> "Corpus":
+    def read(
+        cls,
+        settings: Settings,
+        tables: Mapping[str, InMemory] | None = None,
+        widen: Widening = lambda task, chosen: task.kind,
+    ) -> "Corpus":
         """`tables` stand in for the files of those names."""
         corpus, active = cls(), settings.active_tasks
         folder = SAMPLE if settings.data is None else Path(settings.data).expanduser()
@@ -47,7 +56,8 @@ class Corpus:
                 "model-written and model-labelled: its scores mean nothing."
             )
         for name, chosen in active.items():
-            corpus._add(name, chosen, *_sources(name, chosen, folder, tables or {}))
+            paths = _sources(name, chosen, folder, tables or {})
+            corpus._add(name, chosen, *paths, widen, stratifies=settings.recipe == "auto")
         if problem := settings.problem(corpus.tasks):
             raise InputError(f"minbert: {problem}")
         for stage in settings.stages:
@@ -55,7 +65,15 @@ class Corpus:
                 corpus.text_files[name] = read_lines(Path(name).expanduser())
         return corpus
 
-    def _add(self, name: str, chosen: TaskSettings, path: Source, dev_path: Source | None) -> None:
+    def _add(
+        self,
+        name: str,
+        chosen: TaskSettings,
+        path: Source,
+        dev_path: Source | None,
+        widen: Widening,
+        stratifies: bool,
+    ) -> None:
         known = BUILT_IN.get(name)
         wanted = (known.wanted if known else Wanted()).given(chosen.text_columns, chosen.label)
         columns = find_columns(path, wanted, chosen.reading)
@@ -67,16 +85,21 @@ class Corpus:
             train, kind = kinds.learn(CompleteRows(columns), chosen.kind, chosen.stated)
             if isinstance(path, InMemory) and (place := columns.place(columns.label)) is not None:
                 kind = kind.with_label_type(path.type_of(place))
-        self.tasks[name] = known or Task(name, columns.texts, kind)
+        wanted = columns.found.given(chosen.text_columns, chosen.label)
+        dev_columns = None if dev_path is None else find_columns(dev_path, wanted, chosen.reading)
+        task = known or Task(name, columns.texts, kind)
+        if (widened := widen(task, chosen)) != kind:
+            train.labels, kind = widened.encode(kind.decode(train.labels).tolist()), widened
+        self.tasks[name] = replace(task, kind=kind)
         self.notes += train.notes
-        if dev_path is None:
-            train, dev = train.split(chosen.dev_fraction, chosen.split_seed)
+        if dev_columns is None:
+            strata = kind.strata(train.labels) if stratifies else None
+            train, dev = train.split(chosen.dev_fraction, chosen.split_seed, strata)
+            self.set_aside.add(name)
             self.notes.append(
                 f"{name} has no dev file, so {len(dev):,} rows of {path} are set aside as one"
             )
         else:
-            wanted = columns.found.given(chosen.text_columns, chosen.label)
-            dev_columns = find_columns(dev_path, wanted, chosen.reading)
             dev = kind.read(CompleteRows(dev_columns))
             self.notes += dev.notes
         self.train[name] = train = train.first(chosen.max_train_examples)

@@ -7,7 +7,8 @@ import numpy as np
 
 from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.kinds.head import Encoded, Model
-from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.kinds.metrics import Outcome, Outcomes
+from minbert_fast.settings.schema import Settings
 from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.ranks import Ranks
@@ -15,7 +16,20 @@ from minbert_fast.training.tokeniser import RunTokeniser
 
 
 class Evaluator:
-    def __init__(self, corpus: Corpus, model: Model, tokeniser: RunTokeniser, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        corpus: Corpus,
+        model: Model,
+        tokeniser: RunTokeniser,
+        ranks: Ranks,
+    ) -> None:
+        # The tasks whose threshold dev chooses, each with the metric that it goes by.
+        self._tuned = {
+            name: task.threshold
+            for name, task in settings.active_tasks.items()
+            if isinstance(task.threshold, str)
+        }
         self.dev, self.specs, self.ranks = corpus.dev, model.specs, ranks
         self.encoded = {
             task: tokeniser.for_head(spec, corpus.dev[task]) for task, spec in model.specs.items()
@@ -37,6 +51,14 @@ class Evaluator:
             for task, rows in self.rows(limit).items()
         }
 
+    def with_best_thresholds(self, outcomes: Outcomes) -> Outcomes:
+        """The model's heads take those thresholds, too."""
+        decided = dict(outcomes)
+        for task, metric in self._tuned.items():
+            self.specs[task] = spec = self.specs[task].tuned(outcomes[task], metric)
+            decided[task] = spec.decided(outcomes[task])
+        return decided
+
     def _predict(
         self, engine: Engine, task: str, rows: np.ndarray, on_batch: Callable[[int], None]
     ) -> Outcome:
@@ -51,7 +73,7 @@ class Evaluator:
                 on_batch(sum(map(len, batches[start : start + ranks.count])))
 
         own = spec.evaluate(mine(), lambda batch: engine.infer(partial(spec.outputs, batch=batch)))
-        parts = ranks.gather((own.labels, own.predictions, own.losses))
+        parts = ranks.gather(own.columns)
         by_rank = [batch for rank in range(ranks.count) for batch in batches[rank :: ranks.count]]
         whole = Outcome.joined([Outcome(own.metric, *part) for part in parts])
         return whole.take(np.concatenate(by_rank).argsort())

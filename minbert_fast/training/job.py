@@ -11,13 +11,15 @@ from minbert_fast.kinds.head import Model
 from minbert_fast.ops import backend
 from minbert_fast.process import kept_environment
 from minbert_fast.settings.loading import Config
-from minbert_fast.training import int8_trial
+from minbert_fast.training import int8_trial, recipe
 from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.engines.choosing import configure, leaves_precision_open
 from minbert_fast.training.engines.engine import PRECISIONS, Setup
 from minbert_fast.training.evaluation import Evaluator
+from minbert_fast.training.head_fits import HeadFits
 from minbert_fast.training.plan import StagePlan, plan_stages
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.start import Start
 from minbert_fast.training.storage import run_folder
 from minbert_fast.training.storage.checkpoints import Beginning, Checkpoint, Checkpoints
 from minbert_fast.training.storage.identity import Identity
@@ -37,6 +39,7 @@ class Job:
     tokeniser: RunTokeniser
     plans: list[StagePlan]
     evaluator: Evaluator
+    head_fits: HeadFits
     checkpoints: Checkpoints
     resumed: Checkpoint | None
 
@@ -54,7 +57,8 @@ def prepared(
         raise InputError(f"{option('resume', True)} needs the run's folder as {option('output')}")
     if output is not None:
         ranks.on_first(lambda: run_folder.check(output, resume))
-    corpus = Corpus.read(config.settings, tables)
+    start = Start(config)
+    corpus = Corpus.read(config.settings, tables, start.widen)
     folder = ranks.on_first(lambda: output or run_folder.new_name())
     began = Beginning.of(folder if resume else None, ranks)
     with kept_environment():
@@ -62,12 +66,19 @@ def prepared(
         kernels = backend.choose(ranks.device, PRECISIONS[setup.precision])
         # transformers takes seconds to import, which a mistyped path should not wait for.
         from minbert_fast.model.saving import quietly
-        from minbert_fast.training.pretrained import load_pretrained
+        from minbert_fast.training.pretrained import load_pretrained, with_heads
 
         with quietly():
-            model, tokeniser = load_pretrained(config.settings, corpus.tasks, corpus.notes)
+            pretrained = load_pretrained(config.settings, start, corpus.notes)
+            facts = recipe.Facts(pretrained.bert.config.num_hidden_layers, pretrained.sentence)
+            config = recipe.completed(config, corpus, start, facts)
+            settings = config.settings
+            model, tokeniser = with_heads(pretrained, settings, corpus.tasks, corpus.notes)
+            start.fill_heads(model)
             plans = plan_stages(config, corpus, model, tokeniser)
-            evaluator = Evaluator(corpus, model, tokeniser, ranks)
+            evaluator = Evaluator(settings, corpus, model, tokeniser, ranks)
+        corpus.notes += start.notes()
+        corpus.notes += recipe.notes(settings, corpus, start, facts.layers, plans[-1].steps.stop)
         precision_reason = ""
         if began.is_new and leaves_precision_open(config):
             parts = ranks.count * config.accumulation
@@ -97,6 +108,7 @@ def prepared(
             tokeniser,
             plans,
             evaluator,
+            HeadFits(settings, corpus, model, tokeniser, setup, ranks, start),
             saved,
             resumed,
         )

@@ -3,17 +3,22 @@
 import gc
 import math
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from minbert_fast.data.examples import Examples
 from minbert_fast.errors import InputError, option
 from minbert_fast.kinds import metrics
+from minbert_fast.model.multitask import ENCODER, module_of
 from minbert_fast.ops import backend
 from minbert_fast.progress import Bar, Display
+from minbert_fast.report.scores import all_scores
 from minbert_fast.storing import writing
 from minbert_fast.training.best import BestPoint
 from minbert_fast.training.engines.engine import Engine
@@ -40,6 +45,7 @@ class Trainer:
         self.display = Display(visible=job.ranks.is_first)
         self.stepper = Stepper(job.ranks, self.settings.seed, job.config.accumulation)
         self.skips_in_a_row = 0
+        self.softened: dict[str, Tensor] = {}  # Weights that the first step starts from.
         every = self.settings.eval_every
         self.eval_every = max(50, math.ceil(self.total_steps / 8)) if every is None else every
 
@@ -49,7 +55,9 @@ class Trainer:
         self._introduce()
         with self.stop_requests.listening():
             try:
+                self._fit_heads()
                 outcomes = self._train()
+                self._refit_heads()
             except OSError:  # The monitors write too.
                 with writing(job.output, job.checkpoints.way_on):
                     raise
@@ -63,8 +71,41 @@ class Trainer:
             write = partial(write_results, job, self.progress, self.resumed_from, outcomes)
             results = job.ranks.on_first(write)
         self.display.say(f"Dev: {_format(metrics.scores(outcomes))}")
+        for line in [*(f"{x}: {all_scores(results, x)}" for x in outcomes), *results["warnings"]]:
+            self.display.say(line)
         self.display.say(f"Wrote {job.output}: model/, metrics.json and report.html")
         return results
+
+    def _fit_heads(self) -> None:
+        if not self.job.resumed and (samples := self.job.head_fits.samples()):
+            with self._encoding(samples, may_stop=True) as after_batch:
+                self.softened = self.job.head_fits.fit_first(samples, after_batch)
+
+    def _refit_heads(self) -> None:
+        if files := self.job.head_fits.whole_files(self.progress.model_step):
+            # With no engine left, nothing more can be saved.
+            with self._encoding(files, self.saved_step == self.progress.step) as after_batch:
+                self.job.head_fits.refit(files, self.progress.model_step, after_batch)
+        for name in sorted(self.job.corpus.set_aside - files.keys()) if self.settings.refit else ():
+            self._note(f"{name}'s head is left as dev chose it, so it has not learnt dev's rows")
+        for name, examples in files.items():
+            self._note(
+                f"{name}'s head was then fitted to all {len(examples):,} examples, dev's too. The "
+                "dev scores are from before that"
+            )
+
+    @contextmanager
+    def _encoding(
+        self, files: dict[str, Examples], may_stop: bool
+    ) -> Iterator[Callable[[int], None]]:
+        with self.display.bar("frozen vectors", sum(map(len, files.values()))) as bar:
+
+            def after_batch(examples: int) -> None:
+                if may_stop:
+                    self._stop_if_asked(None)
+                bar.advance(examples)
+
+            yield after_batch
 
     def _train(self) -> metrics.Outcomes:
         job = self.job
@@ -75,7 +116,11 @@ class Trainer:
                 with closing(self.start_engine(plan)) as engine:
                     if job.resumed and plan.steps.start < self.resumed_from:
                         job.resumed.load_optimizer(engine)
-                    if job.resumed and plan is job.plans[-1] and self.progress.best_step:
+                    if (
+                        job.resumed
+                        and plan is job.plans[-1]
+                        and self.progress.best_step is not None
+                    ):
                         self.best.weights = job.resumed.best_weights(engine)
                     self._train_stage(engine, plan, bar)
                     if plan is job.plans[-1]:
@@ -113,6 +158,7 @@ class Trainer:
     def _train_stage(self, engine: Engine, plan: StagePlan, bar: Bar) -> None:
         progress, checkpoint_every = self.progress, self.settings.checkpoint_every
         self._follow_dev_curve(engine)  # A stop may have come between a step and its point.
+        self._soften_heads(engine)
         for step, source, rows in plan.batches():
             if step < progress.step:
                 continue
@@ -125,6 +171,19 @@ class Trainer:
             self._follow_dev_curve(engine)
             if checkpoint_every and (progress.step % checkpoint_every == 0 or self._is_over):
                 self._save(engine)
+
+    def _soften_heads(self, engine: Engine) -> None:
+        """After the start is scored."""
+        state, softened, self.softened = engine.state, self.softened, {}
+        trained = [(name, x) for name, x in softened.items() if name in state.pieces]
+        if trained and self._trains_the_encoder:
+            state.fill(state.weights(), trained)
+            engine.set_weights(state.weights())
+
+    @property
+    def _trains_the_encoder(self) -> bool:
+        first = self.job.plans[0]
+        return first.stage.lr > 0 and ENCODER in map(module_of, first.trainable)
 
     @property
     def _is_over(self) -> bool:
@@ -162,13 +221,14 @@ class Trainer:
 
     def _follow_dev_curve(self, engine: Engine) -> None:
         step = self.progress.step
-        if self.eval_every and step and step % self.eval_every == 0 and not self._is_over:
+        is_due = step % self.eval_every == 0 if step and self.eval_every else False
+        if (is_due or (step == 0 and self.best.counts_the_start)) and not self._is_over:
             self._score_curve_examples(engine)
 
     def _conclude(self, engine: Engine) -> metrics.Outcomes:
         """Leaves the engine with the weights to keep, and scores them on all dev examples."""
         progress = self.progress
-        if progress.best_step:
+        if progress.best_step is not None:
             self._score_curve_examples(engine)
         if progress.step < self.total_steps:
             self._note(
@@ -176,9 +236,18 @@ class Trainer:
                 f"at {self.settings.patience} point(s) in a row"
             )
         if progress.model_step < progress.step:
-            self._note(f"The model and its scores are of step {progress.best_step}, best on dev")
+            best = progress.best_step
+            self._note(
+                f"The model and its scores are of step {best}, best on dev"
+                if best
+                else "No step did better on dev than the start, so the model is that of step 0"
+            )
             engine.set_weights(self.best.weights)
-        outcomes = self._predict(engine)
+        outcomes, dev = self.best.outcomes, self.job.corpus.dev
+        if outcomes and all(len(outcomes[task]) == len(dev[task]) for task in dev):
+            outcomes = self.job.evaluator.with_best_thresholds(outcomes)
+        else:
+            outcomes = self._predict(engine)
         if not metrics.are_finite(outcomes):
             raise InputError(
                 "training diverged: the model's outputs or losses on dev are not finite, so no "
@@ -201,7 +270,7 @@ class Trainer:
         if not metrics.are_finite(outcomes := self._predict(engine, limit)):
             return self._note(f"Step {step} has no dev scores: the model's outputs are not finite")
         scores = self._add_point(engine, outcomes)
-        self.best.consider(engine)
+        self.best.consider(engine, outcomes)
         self.display.say(f"Step {step}, up to {limit} dev examples a task: {_format(scores)}")
 
     def _add_point(self, engine: Engine, outcomes: metrics.Outcomes) -> dict[str, float]:
@@ -219,7 +288,7 @@ class Trainer:
                 self._stop_if_asked(engine)
                 bar.advance(examples)
 
-            return evaluator(engine, limit, after_batch)
+            return evaluator.with_best_thresholds(evaluator(engine, limit, after_batch))
 
     def _note(self, note: str) -> None:
         self.job.corpus.notes.append(note)
@@ -230,10 +299,11 @@ class Trainer:
             self.job.checkpoints.save(engine, self.progress, self.best.weights)
             self.saved_step = self.progress.step
 
-    def _stop_if_asked(self, engine: Engine) -> None:
+    def _stop_if_asked(self, engine: Engine | None) -> None:
         """Every rank comes here at the same points, so all stop after the same step."""
         if signal_number := self.job.ranks.largest(self.stop_requests.pending()):
-            self._save(engine)
+            if engine:
+                self._save(engine)
             with suppress(OSError):  # After a hang-up there is no terminal.
                 self.display.say(
                     f"Stopped, and saved step {self.saved_step}. To go on, start it again with "

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from minbert_fast.data.tokens import Sequences, example_lengths
 from minbert_fast.kinds.head import Encoded, HeadSpec
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.model.pooling import SENTENCE
 from minbert_fast.training.ranking import ranking_loss
 
 
@@ -68,8 +70,8 @@ class Pairs:
 class Supervised(Objective):
     """A task's own loss."""
 
-    def __init__(self, spec: HeadSpec, encoded: Encoded) -> None:
-        self.name, self.spec, self.encoded = spec.task.name, spec, encoded
+    def __init__(self, spec: HeadSpec, encoded: Encoded, weights: np.ndarray | None = None) -> None:
+        self.name, self.spec, self.encoded, self.weights = spec.task.name, spec, encoded, weights
         self.lengths = encoded.lengths
         self.rows = np.arange(len(self.lengths))
         self.extra_modules = {f"heads.{self.name}", *_pooling_modules(spec.vector_pooling)}
@@ -78,7 +80,8 @@ class Supervised(Objective):
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
     ) -> Tensor:
         batch = self.encoded.take(rows)
-        return self._share(self.spec.outputs(model, batch), batch, step_rows)
+        losses = self.spec.losses(self.spec.outputs(model, batch), batch)
+        return self._share(model, losses, rows, step_rows)
 
     def fixed_loss(self, model: MultitaskModel, rows: np.ndarray) -> Fixed | None:
         losses = self.spec.fixed_losses(model, self.encoded.take(rows))
@@ -86,18 +89,34 @@ class Supervised(Objective):
             return None
         terms = max(1, self.spec.terms(self.encoded, rows))
         key = self.name, terms, losses.key
-        return Fixed(key, losses.inputs, lambda *inputs: losses.compute(*inputs).sum() / terms)
+        if self.weights is None:
+            return Fixed(key, losses.inputs, lambda *inputs: losses.compute(*inputs).sum() / terms)
 
-    def _share(self, outputs: Tensor, batch: Encoded, step_rows: np.ndarray) -> Tensor:
-        terms = self.spec.terms(self.encoded, step_rows)
-        return self.spec.losses(outputs, batch).sum() / max(1, terms)
+        def weighted(weights: Tensor, *inputs: Tensor) -> Tensor:
+            return (weights * losses.compute(*inputs)).sum() / terms
+
+        return Fixed(key, (torch.from_numpy(self.weights[rows]), *losses.inputs), weighted)
+
+    def _share(
+        self, model: MultitaskModel, losses: Tensor, rows: np.ndarray, step_rows: np.ndarray
+    ) -> Tensor:
+        if self.weights is not None:
+            losses = losses * model.send(self.weights[rows])
+        return losses.sum() / max(1, self.spec.terms(self.encoded, step_rows))
 
 
 class WithRanking(Supervised):
     """Adds the ranking loss on the positive pairs, for a head on pooled vectors."""
 
-    def __init__(self, spec: HeadSpec, encoded: Encoded, pairs: Pairs, weight: float) -> None:
-        super().__init__(spec, encoded)
+    def __init__(
+        self,
+        spec: HeadSpec,
+        encoded: Encoded,
+        pairs: Pairs,
+        weight: float,
+        weights: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(spec, encoded, weights)
         self.pairs, self.weight = pairs, weight
         # A bi-encoder's vectors serve the ranking loss too; a cross-encoder's cannot.
         if not spec.separate:
@@ -111,7 +130,8 @@ class WithRanking(Supervised):
         if not self.spec.separate:
             groups += self.pairs.groups(rows)
         vectors = model.pool(groups)
-        loss = self._share(model.heads[self.name](*vectors[: len(batch.inputs)]), batch, step_rows)
+        outputs = model.heads[self.name](*vectors[: len(batch.inputs)])
+        loss = self._share(model, self.spec.losses(outputs, batch), rows, step_rows)
         sides = vectors[-2:]
         if self.spec.separate:
             kept = model.send(np.flatnonzero(self.pairs.positive[rows]))
@@ -154,4 +174,4 @@ class MaskedWords(Objective):
 
 
 def _pooling_modules(pooling: str) -> set[str]:
-    return {"bert.pooler"} if pooling == "pooler" else set()
+    return {"pooler": {"bert.pooler"}, SENTENCE: {"sentence"}}.get(pooling, set())

@@ -201,11 +201,13 @@ class _SourceBuilder:
 
     def _supervised(self, task: str, chosen: TaskSettings) -> Source:
         examples, spec, encoded = self.corpus.train[task], self.specs[task], self._encoded(task)
+        weights = spec.example_weights(examples.labels, chosen.choices())
         objective: Objective
         if chosen.ranking_weight:
-            objective = WithRanking(spec, encoded, self._pairs(task, chosen), chosen.ranking_weight)
+            pairs = self._pairs(task, chosen)
+            objective = WithRanking(spec, encoded, pairs, chosen.ranking_weight, weights)
         else:
-            objective = Supervised(spec, encoded)
+            objective = Supervised(spec, encoded, weights)
         classes = examples.labels if chosen.oversample else None
         return Source(objective, chosen.loss_weight, chosen.sampling_weight, classes)
 

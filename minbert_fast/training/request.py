@@ -34,6 +34,7 @@ class Request:
     lr: float | None = None
     batch_size: int | None = None
     max_steps: int | None = None
+    metric: str | None = None
     precision: str | None = None
     resume: bool = False
     config: Path | Mapping[str, Any] | None = None
@@ -58,7 +59,7 @@ class Request:
         return load_config(
             self.config,
             assignments,
-            flags=self._some("data", "model", "epochs", "lr", "max_steps", "precision"),
+            flags=self._some("data", "model", "epochs", "lr", "max_steps", "metric", "precision"),
             ranks=ranks.count,
             task_flags=(self.task, self._some("train", "dev", "text", "label", "kind")),
             default_recipe=began.default_recipe,

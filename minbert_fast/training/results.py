@@ -1,9 +1,10 @@
 """Writes what a finished run leaves: the model, its metrics, its dev predictions and its page."""
 
 import shutil
+from pathlib import Path
 from typing import Any
 
-from minbert_fast.kinds import metrics
+from minbert_fast.kinds import baseline, metrics
 from minbert_fast.kinds.kind import Predictions
 from minbert_fast.process import peak_host_memory_gib
 from minbert_fast.report import run_files
@@ -27,18 +28,37 @@ def _write(
     from minbert_fast.model.saving import save_model
     from minbert_fast.report.page import write_page
 
+    tasks, intervals = job.corpus.tasks, metrics.intervals(outcomes)
+    scores = {name: baseline.scores_of(tasks[name], each) for name, each in outcomes.items()}
+    constants = {
+        name: constant
+        for name, each in outcomes.items()
+        if (
+            constant := baseline.best_constant(
+                tasks[name], job.corpus.train[name].labels, each.labels
+            )
+        )
+    }
+    warnings = []
+    for name, constant in constants.items():
+        own, theirs = (x[tasks[name].metric.name] for x in (scores[name], constant["scores"]))
+        warnings.append(baseline.warning(tasks[name], own, intervals[name], theirs))
+    warnings = list(filter(None, warnings))
+
     with staged(final := job.output / "model", job.checkpoints.way_on) as partial:
-        save_model(partial, job.model, job.tokeniser.tokenizer, job.tokeniser.max_length)
+        origin = _origin(job, scores, constants)
+        save_model(partial, job.model, job.tokeniser.tokenizer, job.tokeniser.max_length, origin)
         shutil.rmtree(final, ignore_errors=True)
 
-    scores = metrics.scores(outcomes)
     dev: dict[str, Any] = {
-        task: {outcome.metric.name: scores[task], "examples": len(outcome)}
+        task: scores[task] | job.model.specs[task].decision | {"examples": len(outcome)}
         for task, outcome in outcomes.items()
     }
     results = {
-        "dev": dev | {"overall": scores["overall"]},
-        "intervals": metrics.intervals(outcomes),
+        "dev": dev | {"overall": metrics.scores(outcomes)["overall"]},
+        "intervals": intervals,
+        "constant": constants,
+        "warnings": warnings,
         "train": {
             "steps": progress.step,
             "model_step": progress.model_step,
@@ -60,7 +80,7 @@ def _write(
         | {"stages": [plan.stage.model_dump(mode="json") for plan in job.plans]},
     }
     history = {
-        "notes": job.corpus.notes,
+        "notes": warnings + job.corpus.notes,
         "tasks": [task.stored() for task in job.corpus.tasks.values()],
         "stage_ends": [min(plan.steps.stop, progress.step) for plan in job.plans],
         "train_labels": {
@@ -77,3 +97,21 @@ def _write(
     run_files.write_run(job.output, results, history, predictions)
     write_page(job.output)
     return results
+
+
+def _origin(job: Job, scores: dict[str, Any], constants: dict[str, Any]) -> dict[str, Any]:
+    """For an export's model card. It may be published, so it names no path."""
+    base, corpus = Path(job.config.settings.model).expanduser(), job.corpus
+    tasks = {
+        name: {
+            "train_examples": len(corpus.train[name]),
+            "dev_examples": len(corpus.dev[name]),
+            "learnt_dev_too": name in job.head_fits.learnt_dev,
+            "labels": task.kind.describe(corpus.train[name].labels),
+            "scores": scores[name],
+            "constant": constants.get(name, {}).get("scores"),
+        }
+        for name, task in corpus.tasks.items()
+    }
+    name = base.resolve().name if base.is_dir() else job.config.settings.model
+    return {"base_model": name, "is_from_the_hub": not base.is_dir(), "tasks": tasks}

@@ -138,5 +138,5 @@ def test_a_failed_run_frees_its_folder_and_transformers_logging(train):
     transformers.logging.set_verbosity_warning()
     with pytest.raises(InputError, match="try a lower lr="):
         train(FRAME, output="run", lr=1e30, max_steps=20)
-    assert train(FRAME, output="run", resume=True).metrics["train"]["steps"] == 2
+    assert train(FRAME, output="run", epochs=1, resume=True).metrics["train"]["steps"] == 2
     assert transformers.logging.get_verbosity() == transformers.logging.WARNING

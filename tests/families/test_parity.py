@@ -45,7 +45,7 @@ def run(family, tiny_bert, tmp_path):
     tokenizer.save_pretrained(folder := tmp_path / "start")
     config = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
     stock_model(family, "ForMaskedLM", **config).save_pretrained(folder)
-    return Run(folder, tmp_path / "run", config=None)
+    return Run(folder, tmp_path / "run", config=None, is_fixed=True)
 
 
 @pytest.mark.parametrize("is_exact", [False, True])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from minbert_fast import Predictor
+from minbert_fast import Predictor, train
 from minbert_fast.errors import InputError
 from minbert_fast.model import saving
 from minbert_fast.settings.loading import load_config
@@ -33,7 +33,14 @@ def resume(version):
         return Trainer(job).run()
 
 
-@pytest.mark.parametrize("version", range(1, saving.FORMAT_VERSION + 1))
+def test_every_model_format_has_an_example():
+    stored = {
+        json.loads(path.read_bytes())["version"] for path in STORED.glob("*/model/minbert.json")
+    }
+    assert stored == {*range(1, saving.FORMAT_VERSION + 1)}
+
+
+@pytest.mark.parametrize("version", [path.parts[-2] for path in sorted(STORED.glob("*/model"))])
 def test_a_model_predicts_as_it_did(version):
     model = Predictor(STORED / str(version) / "model")
     lines = (STORED / str(version) / "dev-predictions.jsonl").read_text().splitlines()
@@ -71,3 +78,15 @@ def test_loading_a_model_runs_no_code_from_it(stored):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(InputError, match=r"no file named model\.safetensors"):
         Predictor(folder)
+
+
+@pytest.mark.parametrize("version", ["2", "3", "4"])
+def test_a_run_goes_on_from_a_stored_head(stored, version):
+    options = {"label": "verdict", "task": "verdict", "lr": 0, "max_steps": 1, "precision": "fp32"}
+    later, earlier = (
+        train("own.csv", model=f"{version}/model", **options).predictor,
+        Predictor(f"{version}/model"),
+    )
+    order = [earlier.classes("verdict").index(name) for name in later.classes()]
+    expected = earlier.probabilities(["quiet and solid"], "verdict")[:, order]
+    assert later.probabilities(["quiet and solid"]) == pytest.approx(expected, abs=1e-6)

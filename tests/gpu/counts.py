@@ -58,7 +58,7 @@ def of_trainer(model, settings, capability=H100, ranks=1):
     # Each task's second step has the batch of its first.
     tasks = {task: {"max_train_examples": 4} for task in ("sst", "quora", "sts")}
     settings = settings | {"minbert.max_steps": 9, "minbert.sampling": "round-robin"}
-    settings |= {"minbert.tasks": tasks, "train_batch_size": 4}
+    settings |= {"minbert.tasks": tasks, "train_batch_size": 4, "minbert.eval_every": 0}
     with ExitStack() as stack, suppress(_Enough):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(patch.object(Trainer, "step", counting))

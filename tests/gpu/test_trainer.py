@@ -28,7 +28,7 @@ FP16 = {"minbert.precision": "fp16"}
 
 @pytest.fixture
 def brief(run):  # noqa: F811
-    return replace(run, config=None).but(BRIEF)
+    return replace(run, config=None, is_fixed=True).but(BRIEF)
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_every_objective_resumes_and_gives_the_hosts_result(zero_on_gpu, run, mo
     settings |= {} if stage is None else {"zero_optimization": ZERO[stage]}
     monkeypatch.setenv("MINBERT_BACKEND", "torch")
     with zero_on_gpu():
-        unbroken = replace(run, config=None).but(EXACT | settings).train()
+        unbroken = replace(run, config=None, is_fixed=True).but(EXACT | settings).train()
         resumed = unbroken.stopped_after(10).train(resume=True)
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     on_host = replace(unbroken.but({}, "host"), settings=EXACT | settings)
@@ -167,3 +167,13 @@ def test_with_offload_the_first_line_names_the_hosts_optimizer(zero_on_gpu, brie
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "optimizer:" in line]
     assert "back end: triton" in line and "optimizer: FusedAdamW (cpu: " in line
     assert_trains_as_plain_pytorch(done)
+
+
+@pytest.mark.parametrize("weights", [None, "balanced"])
+def test_the_automatic_recipe_gives_the_same_model_when_replayed(brief, on_gpu, weights):
+    settings = with_heads(sst={"class_weights": weights}) | {"minbert.precision": "fp32"}
+    with on_gpu():
+        eager = replace(brief, is_fixed=False).but(settings, "eager").train()
+        replayed = eager.but(REPLAYED, "replayed").train()
+    assert replayed.metrics["train"]["device"] == "cuda"
+    assert replayed.logged("loss") == pytest.approx(eager.logged("loss"), rel=1e-3)

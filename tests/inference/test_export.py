@@ -32,7 +32,7 @@ def export(request, tmp_path):
         exec(predictor.export(folder), names)
         (expected,) = predictor.predict([eval(_EXAMPLE[task != "sst"])])
         assert names["prediction"] == pytest.approx(expected, rel=1e-3, abs=1e-5)
-        assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors"}
+        assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors", ".md"}
         assert not any("minbert" in path.read_text() for path in folder.rglob("*.json"))
         examples, _ = dev_examples(task)
         long = "a man " * 200

@@ -36,7 +36,8 @@ def test_classes_probabilities_and_accuracy_agree(predictor, task):
     )
     assert classes.dtype == np.int64 and (classes == probabilities.argmax(1)).all()
     labels = np.array(labels, dtype=int)
-    assert predictor.evaluate(examples, labels, task) == {
+    scores = predictor.evaluate(examples, labels, task)
+    assert {name: scores[name] for name in ("examples", "accuracy", "loss")} == {
         "examples": len(labels),
         "accuracy": np.mean(classes == labels),
         "loss": pytest.approx(-np.log(probabilities[range(len(labels)), labels]).mean(), rel=1e-4),

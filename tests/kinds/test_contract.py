@@ -98,12 +98,22 @@ def test_evaluate_gives_the_runs_score_and_all_the_others(case, monkeypatch):
         case.dev.outcome,
     )
     for metric in case.dev.task.kind.metrics:
-        whole = metric.reduce(metric.statistics(outcome.labels, outcome.predictions))
-        assert printed[metric.name] == pytest.approx(whole, rel=1e-4)
+        assert printed[metric.name] == pytest.approx(metric(outcome), rel=1e-4)
     main = outcome.metric.name
     assert printed[main] == pytest.approx(case.trained.metrics["dev"]["own"][main], rel=1e-4)
     assert printed["loss"] == pytest.approx(outcome.losses.mean(), rel=1e-3)
     assert Predictor(case.model).evaluate(case.texts, case.labels)[main] == printed[main]
+
+
+def test_evaluate_warns_of_a_model_that_a_constant_beats(case, tmp_path):
+    if case.name in OTHERS:
+        pytest.skip("it has no constant answer")
+    rows = map(",".join, [("text", "label"), *((text, case.labels[0]) for text in case.texts)])
+    (path := tmp_path / "same.csv").write_text("\n".join(rows))
+    result, main = command("evaluate", case.model, path), case.dev.task.metric.name
+    assert json.loads(result.stdout)[f"constant_{main}"] == (main == "accuracy")
+    assert "no better than a constant" in result.stderr
+    assert "constant" not in command("evaluate", case.model, case.file).stderr
 
 
 def test_predict_gives_the_runs_predictions(case):
@@ -136,7 +146,7 @@ def test_it_resumes_exactly(case):
 
 
 def test_the_page_shows_its_errors(case):
-    run = case.run.but({"minbert.max_steps": 1}, "paged").train()
+    run = case.run.but({"minbert.max_steps": 1, "minbert.fit_heads": False}, "paged").train()
     write_page(run.output)
     assert "<h2>own: label</h2>" in (page := (run.output / "report.html").read_text())
     assert page.count('<td class="text">') == 10

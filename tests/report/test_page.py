@@ -62,8 +62,9 @@ def test_every_plot_is_inside_the_file(run):
     images = [each for tag, each in tags if tag == "img"]
     assert [image["alt"] for image in images] == [
         *("Training loss", "Dev score", "Dev loss"),
-        *("Labels", "Confusion matrix", "Accuracy by class"),
-        *("Labels", "Confusion matrix", "Accuracy by class", "Errors by word overlap"),
+        *("Labels", "Confusion matrix", "Accuracy by class", "Precision and recall"),
+        *("Labels", "Confusion matrix", "Accuracy by class", "Precision and recall"),
+        "Errors by word overlap",
         *("Labels", "Predictions against labels", "Errors by word overlap"),
     ]
     for image in images:

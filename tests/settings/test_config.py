@@ -21,9 +21,10 @@ def write(tmp_path):
     return write
 
 
-def test_without_a_config_the_job_is_that_of_ds_json():
+def test_ds_json_keeps_the_second_default_recipe():
     default, ds = load_config(None), load_config(ROOT / "configs" / "ds.json")
-    assert default.settings == ds.settings
+    assert (default.settings.recipe, ds.settings.recipe) == ("auto", "fixed")
+    assert load_config(None, default_recipe=2).settings == ds.settings
     assert default.deepspeed | {"zero_optimization": {"stage": 1}} == ds.deepspeed
 
 

@@ -9,6 +9,13 @@ def run(tiny_bert, tmp_path):
 
 
 @pytest.fixture
+def train(tiny_bert, tmp_path):
+    from tests.training.own import trainer
+
+    return trainer(tiny_bert, tmp_path)
+
+
+@pytest.fixture
 def command(run, train_command):
     return lambda *flags: train_command(*run.flags, *flags)
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from minbert_fast.inference.loading import load_model
 from minbert_fast.report import run_files
+from minbert_fast.settings.default_recipe import RECIPES
 from minbert_fast.settings.loading import load_config
 from minbert_fast.training.job import prepared
 from minbert_fast.training.loop import Trainer
@@ -21,6 +22,7 @@ from minbert_fast.training.ranks import Ranks
 from tests.models import ROOT
 
 SMALL = {"train_batch_size": 8, "minbert.max_steps": 6, "minbert.checkpoint_every": 0}
+_FIXED = {f"minbert.{key}": value for key, value in (RECIPES[2] | {"recipe": "fixed"}).items()}
 # For comparing updates. Adam ignores a gradient's scale unless eps is large, and would hide a
 # wrong clip or average.
 EXACT = {
@@ -41,6 +43,7 @@ class Run:
     output: Path
     settings: dict = field(default_factory=dict)
     config: Path | None = ROOT / "configs" / "ds.json"
+    is_fixed: bool = False  # Without a config, whether it still takes ds.json's recipe.
 
     def but(self, settings, name="other"):
         return replace(self, output=self.output.with_name(name), settings=self.settings | settings)
@@ -55,7 +58,8 @@ class Run:
 
     @property
     def assignments(self):
-        return [f"{key}={json.dumps(value)}" for key, value in (SMALL | self.settings).items()]
+        settings = (_FIXED if self.is_fixed else {}) | SMALL | self.settings
+        return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
 
     @property
     def flags(self):

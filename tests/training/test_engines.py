@@ -24,7 +24,7 @@ ZERO = {"zero_optimization.stage": 1}
 
 @pytest.fixture
 def run(run):
-    return replace(run, config=None)
+    return replace(run, config=None, is_fixed=True)
 
 
 def engine_of(run):

@@ -30,7 +30,7 @@ ENGINES = [{}, *({"zero_optimization.stage": stage} for stage in (1, 3))]
 
 @pytest.fixture
 def run(run):
-    return replace(run, config=None)
+    return replace(run, config=None, is_fixed=True)
 
 
 @pytest.fixture

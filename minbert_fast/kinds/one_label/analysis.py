@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from minbert_fast.kinds.kind import Table
 from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.kinds.one_label.labels import Labels
 
 OVERLAP_BANDS = 5
+CLASSES_SIDE_BY_SIDE = 10  # More would not be legible.
+_CLASSES_LISTED = 200
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,42 @@ def confusion(outcome: Outcome, classes: int) -> np.ndarray:
 
 def class_accuracy(outcome: Outcome, classes: int) -> Rates:
     return Rates.count(outcome.labels, outcome.predictions == outcome.labels, classes)
+
+
+def class_table(outcome: Outcome, names: Sequence[str]) -> Table:
+    """Precision, recall and F1 of each class that is someone's label or prediction."""
+    is_right = outcome.predictions == outcome.labels
+    recall = class_accuracy(outcome, len(names))
+    precision = Rates.count(outcome.predictions, is_right, len(names))
+    f1 = Rates(2 * recall.hits, recall.totals + precision.totals)
+    rates = np.column_stack([precision.values, recall.values, f1.values])
+    listed, note = np.flatnonzero(f1.totals), "A dash marks a share of no examples."
+    if len(listed) > CLASSES_SIDE_BY_SIDE:
+        note = f"The lowest F1 comes first. {note}"
+        listed = listed[np.argsort(rates[listed, 2], kind="stable")]
+    if len(listed) > _CLASSES_LISTED:
+        note += f" {len(listed) - _CLASSES_LISTED:,} better classes are left out."
+
+    def row(place: int) -> tuple[str, ...]:
+        wrong = outcome.predictions[(outcome.labels == place) & ~is_right].astype(np.int64)
+        mistakes = np.bincount(wrong, minlength=1)
+        usual = f"{names[int(mistakes.argmax())]} ({mistakes.max():,})" if len(wrong) else ""
+        shares = ("-" if np.isnan(rate) else f"{rate:.2f}" for rate in rates[place])
+        return names[place], f"{recall.totals[place]:,}", *shares, usual
+
+    header = "Class", "Examples", "Precision", "Recall", "F1", "Most often taken for"
+    return Table("By class", note, header, list(map(row, listed[:_CLASSES_LISTED])))
+
+
+def precision_recall(
+    is_right: np.ndarray, confidences: np.ndarray, sought: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of the answers at or above each confidence, from the highest down. `sought` right answers
+    would make a recall of 1."""
+    order = np.argsort(-confidences, kind="stable")
+    ends = np.flatnonzero(np.diff(confidences[order], append=-np.inf))
+    hits = np.cumsum(is_right[order])[ends]
+    return hits / (ends + 1), hits / max(1, sought)
 
 
 def word_overlap(first: str, second: str) -> float:

@@ -9,8 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from minbert_fast.data.spellings import class_key, number, quoted
-from minbert_fast.kinds.metrics import ACCURACY
+from minbert_fast.kinds.kind import Table
+from minbert_fast.kinds.metrics import ACCURACY, Metric, Outcome
+from minbert_fast.kinds.one_label.analysis import class_table
 from minbert_fast.kinds.one_label.labels import Labels
+from minbert_fast.kinds.one_label.metrics import MACRO_F1, of_two_classes
 
 MAX_CLASSES = 10_000
 NO_AND_YES = (
@@ -18,6 +21,8 @@ NO_AND_YES = (
     *((f"not {word}", word) for word in ("duplicate", "equivalent", "paraphrase")),
 )
 _IN_A_NOTE, _IN_AN_ERROR = 100, 8
+# Accuracy misleads where the commonest class is this many times the middle one, or the rarest.
+_TIMES_THE_MIDDLE, _TIMES_THE_RAREST = 3, 10
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,9 @@ class Classes(Labels):
     names: tuple[str, ...] = ()
     has_order: bool = True
     label_type: str = ""  # bool, float or str, where a table in memory had such cells.
+    positive: int = 1  # Of two classes, the one that precision, recall and a threshold are for.
 
-    name, metrics, tolerance = "classes", (ACCURACY,), 0.0
+    name, tolerance = "classes", 0.0
 
     @property
     def top(self) -> int:
@@ -39,6 +45,32 @@ class Classes(Labels):
     @property
     def marks_similar_pairs(self) -> bool:
         return self.classes == 2 and self.has_order
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return ACCURACY, MACRO_F1, *(of_two_classes(self.positive) if self.classes == 2 else ())
+
+    def with_rare_positive(self, targets: np.ndarray) -> Self:
+        """Where the order of two classes is only the alphabet's, the rare one is the one sought."""
+        if self.classes != 2 or self.has_order or not self._is_unbalanced(targets):
+            return self
+        return replace(self, positive=int(self.counts(targets).argmin()))
+
+    def suited_metric(self, targets: np.ndarray) -> str | None:
+        if not self._is_unbalanced(targets):
+            return None
+        seeks_the_rare = self.classes == 2 and self.counts(targets).argmin() == self.positive
+        return "f1" if seeks_the_rare else MACRO_F1.name
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return targets.astype(np.int64)
+
+    def constant_answers(self, targets: np.ndarray) -> list[Any]:
+        commonest = int(self.counts(targets).argmax())
+        return [commonest, 1 - commonest] if self.classes == 2 else [commonest]
+
+    def table(self, outcome: Outcome) -> Table:
+        return class_table(outcome, self.names)
 
     def with_label_type(self, label_type: type | None) -> Self:
         fits = {
@@ -87,27 +119,34 @@ class Classes(Labels):
         return f"{self.classes} classes"
 
     def describe(self, targets: np.ndarray) -> dict[str, Any]:
-        return {"kind": Classes.name, "classes": self._counts(targets)}
+        return {"kind": Classes.name, "classes": self._counts_by_name(targets)}
 
     def notes(self, task: str, targets: np.ndarray) -> list[str]:
-        shown = [f"{name}: {count:,}" for name, count in self._counts(targets).items()]
+        shown = [f"{name}: {count:,}" for name, count in self._counts_by_name(targets).items()]
         if self.classes > _IN_A_NOTE:
             shown[_IN_A_NOTE:] = [f"and {self.classes - _IN_A_NOTE:,} more"]
         return [f"{task}'s classes, with their train examples: {', '.join(shown)}"]
 
     def stored(self) -> dict[str, Any]:
-        return super().stored() | ({"label_type": self.label_type} if self.label_type else {})
+        stored = super().stored() | ({"label_type": self.label_type} if self.label_type else {})
+        return stored | ({"positive": self.positive} if self.classes == 2 else {})
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         own = stored["labels"]
-        return cls(
-            own["column"], tuple(own["names"]), own["has_order"], stored.get("label_type", "")
-        )
+        later = {key: stored[key] for key in ("label_type", "positive") if key in stored}
+        return cls(own["column"], tuple(own["names"]), own["has_order"], **later)
 
-    def _counts(self, targets: np.ndarray) -> dict[str, int]:
-        counts = np.bincount(targets.astype(np.int64), minlength=self.classes)
-        return dict(zip(self.names, counts.tolist(), strict=True))
+    def counts(self, targets: np.ndarray) -> np.ndarray:
+        return np.bincount(targets.astype(np.int64), minlength=self.classes)
+
+    def _counts_by_name(self, targets: np.ndarray) -> dict[str, int]:
+        return dict(zip(self.names, self.counts(targets).tolist(), strict=True))
+
+    def _is_unbalanced(self, targets: np.ndarray) -> bool:
+        sizes = sorted(filter(None, self.counts(targets)))
+        rarest, middle, commonest = sizes[0], sizes[(len(sizes) - 1) // 2], sizes[-1]
+        return commonest >= min(_TIMES_THE_MIDDLE * middle, _TIMES_THE_RAREST * rarest)
 
     @cached_property
     def _places_by_name(self) -> dict[str, int]:

@@ -1,13 +1,14 @@
 """The stock forms of a head on pooled vectors, and programs that read them as we would."""
 
 import copy
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from minbert_fast.errors import InputError
 from minbert_fast.kinds.head import Exporter
@@ -16,11 +17,13 @@ from minbert_fast.kinds.one_label.losses import Loss
 from minbert_fast.model import heads
 from minbert_fast.model.multitask import is_built_in
 from minbert_fast.model.saving import Saved, save_stock
-from minbert_fast.model.stock import GELU, IDENTITY, write_modules
+from minbert_fast.model.sentence import Dense
+from minbert_fast.model.stock import IDENTITY, write_sentence_model
 
-# A stock classifier puts a layer and tanh between [CLS] and its output. With inputs scaled down by
-# this, tanh changes them by no more than fp32 rounds, and the weights still fit in fp16.
+# A stock classifier puts a layer and tanh between [CLS] and its output. For a head that has none,
+# the layer scales by this: tanh then changes no more than fp32 rounds, and the weights fit in fp16.
 _SHRINK = 2.0**-12
+_ACTIVATIONS = {"gelu": nn.GELU, "tanh": nn.Tanh}
 _EXAMPLE = {False: '"A fine film."', True: '("How do I swim?", "How can I learn to swim?")'}
 # By the type of the classes, as NumPy's letter for it.
 _READ_LABEL = {
@@ -36,26 +39,27 @@ def exporter(saved: Saved, spec: PooledHead) -> Exporter:
     head = saved.model.heads[task]
     if not all(map(is_built_in, (type(head), loss.predict, loss.class_logits))):
         raise InputError(f"{task} has no stock form: code of your own makes its predictions")
-    if head.separate and head.has_layers:
+    if not spec.compares_vectors and head.separate:
         raise InputError(
             f"the {spec.head} head of {task} has no stock form: it is a layer over two texts' "
-            "vectors. A cross-encoder, cosine, relu-cosine or dot-product head has one"
+            "vectors. A cross-encoder, a dot-product and the cosine heads have one"
         )
     if spec.separate:
         return partial(_write_bi_encoder, saved, spec)
-    if (
-        spec.pooling in ("cls", "pooler")
-        and not spec.hidden
-        and saved.model.family.has_tanh_classifier
-    ):
+    is_bare = spec.pooling in ("cls", "pooler") and not spec.hidden
+    is_stock = spec.pooling == "cls" and head.is_stock
+    if (is_bare or is_stock) and saved.model.family.has_tanh_classifier:
         return partial(_write_classifier, saved, spec)
     return partial(_write_stack, saved, spec)
 
 
 def _write_classifier(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
     bert, loss = saved.model.bert, spec.build_loss()
-    weight, bias = _output_layer(saved.model.heads[spec.task.name], loss)
-    if spec.pooling == "pooler":
+    head: Any = saved.model.heads[spec.task.name]
+    weight, bias = _output_layer(head, spec)
+    if spec.hidden:
+        pooler = head.hidden[0].state_dict()
+    elif spec.pooling == "pooler":
         pooler = bert.pooler.dense.state_dict()
     else:
         width = weight.shape[1]
@@ -68,6 +72,8 @@ def _write_classifier(saved: Saved, spec: PooledHead, folder: Path, name: str) -
     # Or `pipeline` and `CrossEncoder` would each put a sigmoid on a single output.
     config.problem_type = "regression" if loss.reads_a_score else "single_label_classification"
     config.sentence_transformers = {"activation_fn": IDENTITY}
+    if spec.threshold is not None:
+        config.threshold_in_bias = spec.threshold
     with torch.random.fork_rng([]):
         stock = transformers.AutoModelForSequenceClassification.from_config(config)
     for part in saved.model.family.parts:
@@ -92,13 +98,13 @@ def _write_stack(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str
     """Pooling and dense layers, which transformers' classifier cannot hold."""
     head, loss = saved.model.heads[spec.task.name], spec.build_loss()
     layers: Any = head.hidden
-    dense = [(layer.weight, layer.bias, GELU) for layer in layers]
-    dense.append((*_output_layer(head, loss), IDENTITY))
+    dense = [Dense(x.weight, x.bias, _ACTIVATIONS[spec.activation]()) for x in layers]
+    dense.append(Dense(*_output_layer(head, spec), nn.Identity()))
     if spec.task.is_pair:
         settings = {"model_type": "CrossEncoder", "activation_fn": IDENTITY}
-        write_modules(saved, spec.pooling, folder, dense, settings)
+        write_sentence_model(saved, spec.pooling, folder, dense, settings)
         return _cross_encoder_program(name, loss)
-    write_modules(saved, spec.pooling, folder, dense, {})
+    write_sentence_model(saved, spec.pooling, folder, dense, {})
     reading = _reading("float(outputs[0])", "int(outputs.argmax())", loss)
     return (
         f"{_loading('SentenceTransformer', name)}"
@@ -108,33 +114,55 @@ def _write_stack(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str
 
 
 def _write_bi_encoder(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
-    head, loss = saved.model.heads[spec.task.name], spec.build_loss()
-    is_cosine = isinstance(head, heads.Cosine)
-    write_modules(
-        saved, spec.pooling, folder, [], {"similarity_fn_name": "cosine" if is_cosine else "dot"}
-    )
-    if is_cosine:
-        is_relu = isinstance(head, heads.ReluCosine)
-        fraction = "max(similarity, 0)" if is_relu else "(similarity + 1) / 2"
-        score, is_positive = f"{loss.labels.top} * {fraction}", f"{fraction} > 0.5"
-    else:
-        score, is_positive = "similarity", "similarity > 0"
-    if (loss.labels.low, loss.labels.unit) != (0, 1):
-        score = f"{loss.labels.low} + {loss.labels.unit} * {score}"
+    head = saved.model.heads[spec.task.name]
+    similarity = "dot" if isinstance(head, heads.DotProduct) else "cosine"
+    write_sentence_model(saved, spec.pooling, folder, [], {"similarity_fn_name": similarity})
     return (
         f"{_loading('SentenceTransformer', name)}"
         f"first, second = model.encode([{_EXAMPLE[True][1:-1]}])\n"
         "similarity = float(model.similarity(first, second))\n"
-        f"prediction = {_reading(score, f'int({is_positive})', loss)}"
+        f"{_from_similarity(head, spec)}"
     )
 
 
-def _output_layer(head: Any, loss: Loss) -> tuple[Tensor, Tensor]:
+def _from_similarity(head: Any, spec: PooledHead) -> str:
+    """The lines that set `prediction`."""
+    loss, shift = spec.build_loss(), _threshold_shift(spec)
+    if isinstance(head, heads.ScaledCosine):
+        weight, bias = _output_layer(head, spec)
+        lines = list(zip(weight[:, 0].tolist(), bias.tolist(), strict=True))
+        reading = _reading("outputs[0]", "outputs.index(max(outputs))", loss)
+        return f"outputs = [a * similarity + b for a, b in {lines}]\nprediction = {reading}"
+    if isinstance(head, heads.Cosine):
+        is_relu = isinstance(head, heads.ReluCosine)
+        fraction = "max(similarity, 0)" if is_relu else "(similarity + 1) / 2"
+        score, is_last = (
+            f"{loss.labels.top} * {fraction}",
+            f"{fraction} > {1 / (1 + math.exp(shift))}",
+        )
+    else:
+        score, is_last = "similarity", f"similarity > {-shift or 0}"
+    if (loss.labels.low, loss.labels.unit) != (0, 1):
+        score = f"{loss.labels.low} + {loss.labels.unit} * {score}"
+    return f"prediction = {_reading(score, f'int({is_last})', loss)}"
+
+
+def _output_layer(head: Any, spec: PooledHead) -> tuple[Tensor, Tensor]:
     """With a logit for each class, or the score on the labels' own scale."""
-    weight, bias = head.output.weight.detach(), head.output.bias.detach()
+    weight, bias, loss = head.output.weight.detach(), head.output.bias.detach(), spec.build_loss()
     if not loss.labels.are_classes:
         return weight * loss.labels.unit, bias * loss.labels.unit + loss.labels.low
-    return loss.class_logits(weight.T).T, loss.class_logits(bias)
+    biases = loss.class_logits(bias).clone()
+    biases[-1] += _threshold_shift(spec)
+    return loss.class_logits(weight.T).T, biases
+
+
+def _threshold_shift(spec: PooledHead) -> float:
+    """Added to the second class's logit, it makes the larger logit the threshold's choice."""
+    if spec.threshold is None:
+        return 0.0
+    logit = math.log(spec.threshold / (1 - spec.threshold))
+    return -logit if spec.build_loss().labels.positive else logit
 
 
 def _loading(kind: str, name: str) -> str:

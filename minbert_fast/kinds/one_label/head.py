@@ -1,27 +1,35 @@
 """A head on pooled vectors, and one of the losses for classes and scores."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from minbert_fast.data.long_texts import Text
+from minbert_fast.data.spellings import quoted
+from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import join
-from minbert_fast.kinds.head import Choices, Encoded, Exporter, HeadSpec
+from minbert_fast.kinds.head import Choices, Encoded, Exporter, Fit, Frozen, HeadSpec
 from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.kinds.one_label import fitting
 from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.kinds.one_label.losses import LOSSES, Loss
+from minbert_fast.kinds.one_label.threshold import best_threshold
 from minbert_fast.model.fixed import Fixed, pooled
-from minbert_fast.model.heads import HEADS, Head, HeadShape
+from minbert_fast.model.heads import HEADS, Head, HeadShape, Layers, ScaledCosine
 from minbert_fast.model.multitask import MultitaskModel, is_built_in
-from minbert_fast.model.pooling import POOLINGS
+from minbert_fast.model.pooling import SENTENCE
 
 if TYPE_CHECKING:
     from minbert_fast.model.saving import Saved
 
 _MAX_ORDINAL_CLASSES = 100  # That loss takes their number squared in memory.
+_MAX_FITTED_CLASSES = 1000  # With more, the fit could take longer than the training.
+_FEW_PAIRS = 5000  # From so few, a model that compares vectors does not learn to read pairs.
 _LIST_THEM = "list them in order under classes, in the task's settings"
 
 
@@ -37,13 +45,51 @@ class PooledHead(HeadSpec):
     loss: str
     hidden: Sequence[int] = ()
     ordinal_exponent: float = 1.5
+    activation: str = "gelu"  # After each hidden layer.
+    threshold: float | None = None  # The positive class is predicted from this probability on.
 
     @classmethod
     def chosen(cls, task: Task, choices: Choices) -> Self:
         head = choices.head or ("cross-encoder" if task.is_pair else "linear")
-        pooling = choices.pooling or ("mean" if HEADS[head].separate else "cls")
+        apart = SENTENCE if choices.has_sentence_modules else "mean"
+        pooling = choices.pooling or (apart if HEADS[head].separate else "cls")
         loss = choices.loss or _labels(task).default_loss
-        return cls(task, head, pooling, loss, choices.hidden, choices.ordinal_exponent)
+        shape = choices.hidden, choices.ordinal_exponent, choices.activation
+        threshold = None if isinstance(choices.threshold, str) else choices.threshold
+        return cls(task, head, pooling, loss, *shape, threshold)
+
+    @classmethod
+    def automatic(cls, task: Task, choices: Choices, examples: int) -> dict[str, Any]:
+        spec, has_own_pooling = cls.chosen(task, choices), choices.has_sentence_modules
+        if spec.head not in ("linear", "cross-encoder") or choices.pooling not in (None, "cls"):
+            return {}
+        if has_own_pooling and not choices.pooling:
+            if not task.is_pair:
+                return {"pooling": SENTENCE}
+            classes = _labels(task).classes
+            suits_a_cosine = not classes or (classes == 2 and examples <= _FEW_PAIRS)
+            if suits_a_cosine and not choices.head and not choices.hidden:
+                return {"head": "scaled-cosine"}
+        # The layers of transformers' classifiers.
+        return {} if choices.hidden else {"hidden_layers": 1, "hidden_activation": "tanh"}
+
+    def frozen_fit(self, is_untrained: bool) -> Fit | None:
+        # A user's own may not end in its output layer.
+        ends_in_a_layer = HEADS[self.head].forward is Layers.forward
+        if not ends_in_a_layer or _labels(self.task).classes > _MAX_FITTED_CLASSES:
+            return None
+
+        def fit(head: Layers, frozen: Frozen) -> None:
+            if is_untrained:
+                fitting.centre(head, frozen)
+            fitting.fit_outputs(self, head, frozen)
+
+        return fit
+
+    def softened(self, head: Any, frozen: Frozen) -> dict[str, Tensor]:
+        if self.build_loss().reads_a_score or self.compares_vectors:
+            return {}
+        return fitting.softened(head, frozen)
 
     def problem(self, choices: Choices) -> str | None:
         head, loss, labels = HEADS[self.head], self.build_loss(), _labels(self.task)
@@ -63,7 +109,15 @@ class PooledHead(HeadSpec):
             return f"the {self.loss} loss needs the order of the classes; {_LIST_THEM}"
         if not labels.has_order and (choices.ranks_pairs or not head.has_layers):
             return f"no class is known to mean similar; {_LIST_THEM}, with that one last"
-        return None if labels.are_classes else super().problem(choices)
+        if not labels.are_classes:
+            return super().problem(choices)
+        if choices.threshold and not self.takes_a_threshold:
+            return "threshold needs two classes, and a loss that gives their probabilities"
+        return _weights_problem(labels, choices.class_weights)
+
+    @property
+    def takes_a_threshold(self) -> bool:
+        return len(self.probability_names) == 2
 
     def build_loss(self) -> Loss:
         return LOSSES[self.loss](_labels(self.task), self.ordinal_exponent)
@@ -71,7 +125,9 @@ class PooledHead(HeadSpec):
     def build_head(self, width: int, dropout: float) -> Head:
         loss = self.build_loss()
         top_score = loss.labels.top if loss.reads_a_score else None
-        shape = HeadShape(width, loss.outputs, top_score, tuple(self.hidden), dropout)
+        shape = HeadShape(
+            width, loss.outputs, top_score, tuple(self.hidden), dropout, self.activation
+        )
         return HEADS[self.head](shape)
 
     @property
@@ -80,11 +136,31 @@ class PooledHead(HeadSpec):
 
     @property
     def compares_vectors(self) -> bool:
-        return not HEADS[self.head].has_layers
+        head = HEADS[self.head]
+        return not head.has_layers or (head is ScaledCosine and not self.hidden)
 
     @property
     def vector_pooling(self) -> str:
         return self.pooling
+
+    def encode(
+        self, tokeniser: Tokeniser, texts: Sequence[Sequence[Text]], targets: np.ndarray | None
+    ) -> Encoded:
+        if self.pooling == SENTENCE:
+            texts = tokeniser.wording.of_example(texts, self.separate)
+        return super().encode(tokeniser, texts, targets)
+
+    def example_weights(self, targets: np.ndarray, choices: Choices) -> np.ndarray | None:
+        if not (given := choices.class_weights):
+            return None
+        labels, places = _labels(self.task), targets.astype(np.int64)
+        if isinstance(given, str):
+            weights = 1 / np.bincount(places)[places]
+        else:
+            by_class = np.ones(labels.classes)
+            by_class[list(map(labels.parse, given))] = list(given.values())
+            weights = by_class[places]
+        return (weights / weights.mean()).astype(np.float32)
 
     def outputs(self, model: MultitaskModel, batch: Encoded) -> Tensor:
         """Logits or a score, [examples, the loss's outputs]."""
@@ -100,7 +176,7 @@ class PooledHead(HeadSpec):
         # A user's own may hold a state, or branch on a value.
         if not (is_built_in(type(head)) and is_built_in(type(loss))):
             return None
-        vectors = pooled(model.encoder, join(batch.inputs), POOLINGS[self.pooling])
+        vectors = pooled(model.encoder, join(batch.inputs), model.pooling(self.pooling))
         sides = len(batch.inputs)
 
         def compute(numbers: Tensor, targets: Tensor) -> Tensor:
@@ -111,7 +187,38 @@ class PooledHead(HeadSpec):
         )
 
     def predictions(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
-        return self.build_loss().predict(outputs).numpy()
+        if self.threshold is None:
+            return self.build_loss().predict(outputs).numpy()
+        return self._by_threshold(self.confidences(outputs, batch))
+
+    def confidences(self, outputs: Tensor, batch: Encoded) -> np.ndarray | None:
+        """The probability of the positive class, or among more than two of the likeliest."""
+        loss, labels = self.build_loss(), _labels(self.task)
+        if not self.probability_names:
+            # Two classes that are learnt as a score have an order, so the score ranks them.
+            return outputs[:, 0].double().numpy() if labels.classes == 2 else None
+        # In fp32, confident answers would all be 1, and lose their order.
+        probabilities = loss.class_logits(outputs).double().softmax(1).numpy()
+        return probabilities[:, labels.positive] if labels.classes == 2 else probabilities.max(1)
+
+    def tuned(self, dev: Outcome, metric: str) -> Self:
+        assert dev.confidences is not None
+        is_positive = dev.labels == _labels(self.task).positive
+        threshold = best_threshold(is_positive, dev.confidences, is_macro=metric == "macro_f1")
+        return replace(self, threshold=threshold)
+
+    def decided(self, outcome: Outcome) -> Outcome:
+        predictions = self._by_threshold(outcome.confidences).astype(outcome.labels.dtype)
+        return replace(outcome, predictions=predictions)
+
+    @property
+    def decision(self) -> dict[str, Any]:
+        return {} if self.threshold is None else {"threshold": self.threshold}
+
+    def _by_threshold(self, confidences: np.ndarray | None) -> np.ndarray:
+        assert confidences is not None and self.threshold is not None
+        positive = _labels(self.task).positive
+        return np.where(confidences >= self.threshold, positive, 1 - positive)
 
     def probabilities(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
         if not self.probability_names:
@@ -133,3 +240,10 @@ class PooledHead(HeadSpec):
         if self.head not in HEADS:
             return f"the head {self.head}"
         return None if self.loss in LOSSES else f"the loss {self.loss}"
+
+
+def _weights_problem(labels: Labels, weights: Mapping[str, float] | str | None) -> str | None:
+    for name in weights if isinstance(weights, Mapping) else ():
+        if labels.parse(name) is None:
+            return f"class_weights names {quoted(name)}; expected {labels}"
+    return None

@@ -26,6 +26,7 @@ class Labels(Kind):
     low: float = 0.0
     high: float = TOP_SCORE
     is_bounded: bool = True  # False where `low` and `high` are only the training data's extremes.
+    positive: int = 1
 
     tolerance: ClassVar[float]  # A prediction that is further from its target is an error.
 

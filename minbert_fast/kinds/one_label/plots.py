@@ -13,14 +13,12 @@ from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.kinds.one_label import analysis
 from minbert_fast.kinds.one_label.labels import Labels
 
-_CLASSES_DRAWN = 10  # More would not be legible side by side.
-
 
 def draw(
     labels: Labels, dev: Predictions, train: dict[str, list[float]], colour: str
 ) -> list[Plot]:
     outcome = dev.outcome
-    if labels.classes > _CLASSES_DRAWN:
+    if labels.classes > analysis.CLASSES_SIDE_BY_SIDE:
         plots = [accuracy_by_class_size(labels, colour, train, outcome)]
     else:
         plots = [label_distribution(labels, colour, train, outcome)]
@@ -28,6 +26,8 @@ def draw(
             plots += [confusion_matrix(outcome, labels), class_accuracy(labels, colour, outcome)]
         else:
             plots.append(scatter(labels, colour, outcome))
+    if outcome.confidences is not None:
+        plots.append(precision_recall(labels, colour, outcome))
     if dev.task.is_pair:
         plots.append(errors_by_overlap(labels, colour, dev.texts, outcome))
     return plots
@@ -85,6 +85,28 @@ def class_accuracy(labels: Labels, colour: str, outcome: Outcome) -> Plot:
     axes = _rate_bars(colour, rates, _class_names(labels), "label", "accuracy")
     axes.set_ylim(0, 1.1)
     return finish(axes, "Accuracy by class", "The number of examples is in brackets.")
+
+
+def precision_recall(labels: Labels, colour: str, outcome: Outcome) -> Plot:
+    assert outcome.confidences is not None
+    axes = new_axes("recall", "precision")
+    if labels.classes == 2:
+        is_right = outcome.labels == labels.positive
+        sought, is_said = int(is_right.sum()), outcome.predictions == labels.positive
+        hits = (is_right & is_said).sum()
+        axes.plot(
+            hits / max(1, sought), hits / max(1, is_said.sum()), "ko", clip_on=False, zorder=3
+        )
+        axes.axhline(is_right.mean(), color=GREY, linestyle=":")
+        name = shown(labels.names[labels.positive], 40)
+        note = f'For "{name}", at every threshold. The dot is the model. Chance is dotted.'
+    else:
+        is_right, sought = outcome.labels == outcome.predictions, len(outcome)
+        note = "Over all classes, when only the most confident predictions are kept."
+    precision, recall = analysis.precision_recall(is_right, outcome.confidences, sought)
+    axes.step([0, *recall], [precision[0], *precision], where="pre", color=colour)
+    axes.set(xlim=(0, 1), ylim=(0, 1.03))
+    return finish(axes, "Precision and recall", note)
 
 
 def scatter(labels: Labels, colour: str, outcome: Outcome) -> Plot:

@@ -27,7 +27,10 @@ def learn(rows: CompleteRows, kind: str | None, stated: Stated) -> tuple[Example
     if stated.classes:
         classes = Ordered if kind == Ordered.name else Classes
         return read_examples(rows, classes(column, stated.classes))
-    return read_examples(rows, None, kind)
+    examples, labels = read_examples(rows, None, kind)
+    if isinstance(labels, Classes):
+        labels = labels.with_rare_positive(examples.labels)
+    return examples, labels
 
 
 def read_examples(

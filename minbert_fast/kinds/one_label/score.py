@@ -9,8 +9,9 @@ import numpy as np
 
 from minbert_fast.data.examples import spread
 from minbert_fast.data.spellings import quoted, score
-from minbert_fast.kinds.metrics import PEARSON
+from minbert_fast.kinds.metrics import PEARSON, Metric
 from minbert_fast.kinds.one_label.labels import TOP_SCORE, Labels
+from minbert_fast.kinds.one_label.metrics import SPEARMAN, rmse
 
 THOUSANDS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 COMMA_IS_UNCLEAR = "whose comma could mark decimals or thousands; write it without one"
@@ -22,12 +23,19 @@ class Score(Labels):
     high: float = TOP_SCORE
     is_bounded: bool = True
 
-    name, metrics = "score", (PEARSON,)
+    name = "score"
     tolerance = 1.0  # A fifth of the range.
 
     @property
     def default_loss(self) -> str:
         return "squared-error"
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return PEARSON, SPEARMAN, rmse(self.unit, self.high - self.low)
+
+    def constant_answers(self, targets: np.ndarray) -> list[Any]:
+        return [targets.mean()]
 
     def parse(self, text: str) -> float | None:
         value = score(text)

@@ -28,7 +28,7 @@ from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.storage import tensor_files
 from minbert_fast.training.storage.identity import Identity
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _STATE, _CHECKSUMS = "state.json", "checksums.json"
 _BYTES_PER_READ = 1 << 24
 
@@ -43,13 +43,13 @@ class Progress:
     skipped_steps: int = 0
     steps: list[dict[str, Any]] = field(default_factory=list)
     dev_curve: list[dict[str, float]] = field(default_factory=list)
-    best_step: int = 0  # 0 while no weights are kept.
+    best_step: int | None = None  # None while no weights are kept.
     curve_fingerprint: str = ""  # Of the dev examples on which that step is the best.
 
     @property
     def model_step(self) -> int:
         """The step whose weights the run would end with."""
-        return self.best_step or self.step
+        return self.step if self.best_step is None else self.best_step
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Checkpoint:
 
     @property
     def progress(self) -> Progress:
-        return Progress(**self.state["progress"])
+        return _progress(self.state)
 
     def load_weights(self, model: nn.Module) -> None:
         """Before an engine is built on the model."""
@@ -131,7 +131,7 @@ class Checkpoints:
         self._write_tensors("weights", engine.state, engine.state.weights(), engine.untrained())
         for kind in MOMENTS:
             self._write_tensors(kind, engine.state, engine.state.moments(kind), {})
-        if progress.best_step:
+        if progress.best_step is not None:
             self._write_tensors("best", engine.state, best, {})
         state = {
             "version": FORMAT_VERSION,
@@ -257,6 +257,13 @@ class Beginning:
         return cls()
 
 
+def _progress(state: dict[str, Any]) -> Progress:
+    progress = Progress(**state["progress"])
+    if state["version"] < 4:  # The start was no candidate, and 0 stood for none.
+        progress.best_step = progress.best_step or None
+    return progress
+
+
 def _finite(tensors: Named, advice: str) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         require_finite({name: tensor}, advice)
@@ -277,7 +284,7 @@ def _verified_state(folder: Path) -> dict[str, Any]:
     if state["version"] > 1:
         checksums = json.loads((folder / _CHECKSUMS).read_bytes())
         kinds = ["weights", *MOMENTS]
-        if state["progress"].get("best_step"):
+        if _progress(state).best_step is not None:
             kinds.append("best")
         for name in (_STATE, *(f"{kind}.safetensors" for kind in kinds)):
             if _checksum(folder / name) != checksums[name]:

@@ -1,0 +1,131 @@
+"""What the starting model has learnt besides its encoder, and how much of that a run keeps."""
+
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.kinds.head import HeadSpec, Model
+from minbert_fast.kinds.kind import Kind, Task
+from minbert_fast.kinds.one_label.head import PooledHead
+from minbert_fast.kinds.one_label.keeping import Kept, Unsuited, keep, stock_head
+from minbert_fast.model.files import DESCRIPTION, HEADS_FILE, loading, model_file, model_json
+from minbert_fast.settings.default_recipe import FIRST_TO_KEEP_HEADS
+from minbert_fast.settings.loading import Config
+from minbert_fast.settings.task import TaskSettings
+
+_CLASSIFIER = "ForSequenceClassification"
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+class Start:
+    def __init__(self, config: Config) -> None:
+        self._settings, name = config.settings, config.settings.model
+        self.name = str(Path(name).expanduser()) if name[:1] == "~" else name
+        # A run that began under an earlier release goes on as it began.
+        self.keeps_parts = config.default_recipe >= FIRST_TO_KEEP_HEADS
+        self.kept: dict[str, Kept] = {}  # By the name of the run's task.
+        # By an earlier head's name: why it is not kept.
+        self._reasons: dict[str, list[str]] = defaultdict(list)
+
+    def widen(self, task: Task, chosen: TaskSettings) -> Kind:
+        """Finds the head that the task goes on from. Returns the kind that they share."""
+        suited = {}
+        for name in [task.name] if task.name in self._heads else self._heads:
+            try:
+                suited[name] = self._keep(name, task, chosen)
+            except Unsuited as reason:
+                self._reasons[name].append(f"for {task.name}, {reason}")
+        if len(suited) == 1:
+            (self.kept[task.name],) = suited.values()
+            return self.kept[task.name].labels
+        for name in suited:
+            self._reasons[name].append(
+                f"several suit {task.name}; give the task the name of the one to keep"
+            )
+        return task.kind
+
+    def notes(self) -> list[str]:
+        notes, used = [], set()
+        for task, kept in self.kept.items():
+            used.add(name := self._name_of(kept))
+            notes.append("; ".join([f"{task} goes on from {self._title(name)}", *kept.remarks]))
+        for name in self._heads:
+            if name not in used:
+                reasons = "; ".join(self._reasons.get(name, ["the run has no such task"]))
+                notes.append(f"Not kept: {self._title(name)}: {reasons}")
+        return notes
+
+    def fill_heads(self, model: Model) -> None:
+        for task, kept in self.kept.items():
+            spec = model.specs[task]
+            assert isinstance(spec, PooledHead)
+            with loading(self.name):
+                earlier = self._weights(self._name_of(kept), model)
+                model.heads[task].load_state_dict(kept.state(earlier, spec))
+
+    @cached_property
+    def _heads(self) -> dict[str, HeadSpec | None]:
+        """By their tasks' names. A stock model's has its class's name, and no spec yet."""
+        if not self.keeps_parts:
+            return {}
+        with loading(self.name):
+            if path := model_file(self.name, DESCRIPTION):
+                # Imported here, as they bring in transformers.
+                from minbert_fast.inference.loading import read_spec
+                from minbert_fast.model.saving import read_description
+
+                return dict(read_description(path, read_spec)[0])
+        classes = self._config.get("architectures") or ()
+        return {name: None for name in classes if name.endswith((_CLASSIFIER, *_OTHER_HEADS))}
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        """transformers reports a config that is missing or of the wrong form."""
+        with loading(self.name):
+            config = model_json(self.name, "config.json")
+        return config if isinstance(config, dict) else {}
+
+    def _keep(self, name: str, task: Task, chosen: TaskSettings) -> Kept:
+        if not chosen.keep_head:
+            raise Unsuited("keep_head is false")
+        if self._settings.layers not in (None, self._config.get("num_hidden_layers")):
+            raise Unsuited("layers leaves out the layer that it reads")
+        earlier, is_stock = self._heads[name], self._heads[name] is None
+        if is_stock and name.endswith(_CLASSIFIER) and "hidden_size" in self._config:
+            earlier = stock_head(self._config, task)
+        if not isinstance(earlier, PooledHead):
+            raise Unsuited("it is for another kind of task")
+        may_widen = not chosen.classes and task.name not in BUILT_IN
+        kept = keep(earlier, task, chosen.loss, is_stock, may_widen)
+        for key, value in kept.settings.items():
+            if chosen.states(key) and getattr(chosen, key) != value:
+                raise Unsuited(f"its {key} is {value}, and the settings say {getattr(chosen, key)}")
+        return kept
+
+    def _name_of(self, kept: Kept) -> str:
+        return next(name for name, spec in self._heads.items() if spec in (None, kept.earlier))
+
+    def _title(self, name: str) -> str:
+        return f"the head {'for ' if self._heads[name] else ''}{name} of {self.name}"
+
+    def _weights(self, name: str, model: Model) -> dict[str, Tensor]:
+        if self._heads[name]:
+            if (path := model_file(self.name, HEADS_FILE)) is None:
+                raise FileNotFoundError(f"{HEADS_FILE} is missing")
+            own = {key: x for key, x in load_file(path).items() if key.startswith(f"{name}.")}
+            return {key.removeprefix(f"{name}."): tensor for key, tensor in own.items()}
+        from minbert_fast.model.saving import load_classifier
+
+        classifier, info = load_classifier(self.name)
+        if info["missing_keys"]:
+            raise ValueError(
+                f"its config names a {name}, and it lacks {min(info['missing_keys'])}; to start "
+                "a new head, set keep_head to false in the task's settings"
+            )
+        hidden, output = model.family.classifier_layers(classifier)
+        return hidden.state_dict(prefix="hidden.0.") | output.state_dict(prefix="output.")
