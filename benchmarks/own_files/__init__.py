@@ -1,0 +1,1 @@
+"""Scores and wall times on files such as users bring, beside what they would run otherwise."""
