@@ -60,15 +60,22 @@ class Layers(Head):
         return torch.cat(vectors, dim=1)
 
     def forward(self, *vectors: Tensor) -> Tensor:
-        return self.output(self.dropout(self.last_features(*vectors))).float()
+        return _linear(self.output, self.dropout(self.last_features(*vectors))).float()
 
     def last_features(self, *vectors: Tensor) -> Tensor:
         """What the output layer reads."""
         x = self.features(*vectors).to(self.output.weight.dtype)
         for layer in self.hidden:
             # BERT's pooler has no dropout before it.
-            x = ACTIVATIONS[self.shape.activation](layer(x if self.is_stock else self.dropout(x)))
+            x = _linear(layer, x if self.is_stock else self.dropout(x))
+            x = ACTIVATIONS[self.shape.activation](x)
         return x
+
+
+def _linear(layer: nn.Module, x: Tensor) -> Tensor:
+    # For so small a product, autocast's casts cost more than they save, and they round the scores.
+    with torch.autocast(x.device.type, enabled=False):
+        return layer(x)
 
 
 class Linear(Layers):

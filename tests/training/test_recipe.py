@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from minbert_fast import InputError
 from minbert_fast.report.run_files import read_history, read_predictions
+from minbert_fast.training import head_fits
 from minbert_fast.training.stopping import StopRequests
 from tests.models import ROOT
 from tests.training.jobs import EXACT, Run, assert_same_run, launch
@@ -126,15 +127,14 @@ def test_a_refit_learns_the_rows_that_were_set_aside(train):
     assert near < far / 3
 
 
-@pytest.mark.parametrize("lr", [1e-3, 1.0], ids=["a later step wins", "the start wins"])
-def test_it_resumes_exactly(run, lr):
-    table(dict.fromkeys(WORDS, 50), noise=0.1).to_csv(
-        run.settings["minbert.tasks.task.train"], index=False
-    )
-    run = run.but({"train_batch_size": 128}, "run")
-    run = run.but(
-        {"minbert.lr": lr, "minbert.checkpoint_every": 2, "minbert.keep_checkpoints": 3}
-    ).train()
+@pytest.mark.parametrize("lr", [1e-2, 1.0], ids=["a later step wins", "the start wins"])
+def test_it_resumes_exactly(run, lr, monkeypatch):
+    if lr < 1:  # A start that is easy to beat.
+        monkeypatch.setattr(head_fits, "_sample", lambda rows, kind: rows.take(np.arange(2)))
+    data = table(dict.fromkeys(WORDS, 50), noise=0.1)
+    data.to_csv(run.settings["minbert.tasks.task.train"], index=False)
+    checkpoints = {"minbert.checkpoint_every": 2, "minbert.keep_checkpoints": 3}
+    run = run.but({"train_batch_size": 128, "minbert.lr": lr} | checkpoints).train()
     assert (run.metrics["train"]["model_step"] == 0) == (lr == 1)
     for step in (2, 6):
         assert_same_run(run.stopped_after(step).train(resume=True), run)

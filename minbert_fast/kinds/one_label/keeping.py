@@ -121,10 +121,8 @@ def keep(
         kept = Kept(earlier, labels, loss or earlier.loss, has_unknown_scale=is_stock)
     elif isinstance(before, Classes) and isinstance(labels, Classes):
         labels, sources, remarks = _matched(before, labels, is_stock, may_widen)
-        goes_on_alike = not is_stock and (type(before), before.classes) == (
-            type(labels),
-            labels.classes,
-        )
+        is_alike = type(before) is type(labels) and before.classes == labels.classes
+        goes_on_alike = is_alike and not is_stock
         loss = loss or (earlier.loss if goes_on_alike else labels.default_loss)
         kept = Kept(earlier, labels, loss, sources, remarks)
     else:
@@ -175,7 +173,8 @@ def _matched(
         remarks.append(
             f"it still has {listed}, with no examples" if may_widen else f"it loses {listed}"
         )
-    if lacking and may_widen:
+    takes_its_order = before.has_order and not labels.has_order and not new
+    if may_widen and (lacking or takes_its_order):
         names = dict(zip(labels.names, sources, strict=True))
         labels, sources = _widened(labels, names | {before.names[x]: x for x in lacking}, before)
     elif labels.classes == 2 and not is_stock and not labels.has_order and not new:
