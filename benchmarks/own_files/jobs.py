@@ -47,17 +47,14 @@ def _emotion(data: Path, emotion: str, rows: int) -> Split:
     return read("train")[:rows], read("dev")[:3000]
 
 
-def _sst(data: Path, rows: int, is_binary: bool = False) -> Split:
+def _sst(data: Path, rows: int) -> Split:
     def read(name: str) -> pd.DataFrame:
         columns = {"sentence": "text", "sentiment": "label"}
         table = _shuffled(data / f"cs224n/ids-sst-{name}.csv", columns, sep="\t")
-        if is_binary:
-            table = table[table.label != 2]
-            return table.assign(label=(table.label > 2).astype(int))
-        return table
+        table = table[table.label != 2]
+        return table.assign(label=(table.label > 2).astype(int))
 
-    train = read("train")
-    return train.groupby("label").head(rows // 2) if is_binary else train[:rows], read("dev")
+    return read("train").groupby("label").head(rows // 2), read("dev")
 
 
 def _reviews(data: Path, rows: int) -> Split:
@@ -81,10 +78,9 @@ JOBS = [
     Job("Banking77, 10 a class", MINILM, partial(_banking, a_class=10), is_few_shot=True),
     Job("Banking77, 3,000 rows", MINILM, partial(_banking, a_class=None, rows=3000)),
     Job("GoEmotions, love, 1,500 rows", MINILM, partial(_emotion, emotion="love", rows=1500), "f1"),
-    Job("SST-2, 32 a class", MINILM, partial(_sst, rows=64, is_binary=True), is_few_shot=True),
-    Job("SST-5, 1,500 rows", MINILM, partial(_sst, rows=1500)),
+    Job("SST-2, 32 a class", MINILM, partial(_sst, rows=64), is_few_shot=True),
     Job("CFIMDB, 200 rows", MINILM, partial(_reviews, rows=200)),
     Job("MRPC, 1,000 pairs", MINILM, partial(_paraphrases, rows=1000)),
     Job("Banking77, 10 a class", BERT, partial(_banking, a_class=10)),
-    Job("SST-2, 400 rows", BERT, partial(_sst, rows=400, is_binary=True)),
+    Job("SST-2, 400 rows", BERT, partial(_sst, rows=400)),
 ]

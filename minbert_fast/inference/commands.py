@@ -39,9 +39,8 @@ def evaluate(
     examples = (((line, each), target) for line, each, target in rows.with_targets(known.kind))
     result = runner.evaluate(known.name, counting(examples))
     notes, name, rescaled = rows.notes, known.metric.name, known.metric.from_0_to_1
-    if (constant := result.get(f"constant_{name}")) is not None and rescaled(
-        result[name]
-    ) <= rescaled(constant):
+    constant = result.get(f"constant_{name}")
+    if constant is not None and rescaled(result[name]) <= rescaled(constant):
         notes = [*notes, f"the model's {name} is no better than a constant answer's"]
     _report(runner, path, notes)
     return result | {"skipped": rows.skipped}

@@ -111,9 +111,8 @@ class Predictor:
     def _warn(self, stacklevel: int, limit: int | None = None) -> None:
         count, self._runner.cut = self._runner.cut.count, Tally()
         if count:
-            note = (
-                f"cut {counted(count, 'text')} to {limit or self._runner.saved.max_length} tokens"
-            )
+            limit = limit or self._runner.saved.max_length
+            note = f"cut {counted(count, 'text')} to {limit} tokens"
             warnings.warn(f"minbert_fast: {note}", TruncationWarning, stacklevel=stacklevel)
 
 

@@ -30,20 +30,14 @@ def _write(
 
     tasks, intervals = job.corpus.tasks, metrics.intervals(outcomes)
     scores = {name: baseline.scores_of(tasks[name], each) for name, each in outcomes.items()}
-    constants = {
-        name: constant
-        for name, each in outcomes.items()
-        if (
-            constant := baseline.best_constant(
-                tasks[name], job.corpus.train[name].labels, each.labels
-            )
-        )
-    }
-    warnings = []
-    for name, constant in constants.items():
-        own, theirs = (x[tasks[name].metric.name] for x in (scores[name], constant["scores"]))
-        warnings.append(baseline.warning(tasks[name], own, intervals[name], theirs))
-    warnings = list(filter(None, warnings))
+    constants, warnings = {}, []
+    for name, outcome in outcomes.items():
+        task, train_labels = tasks[name], job.corpus.train[name].labels
+        if constant := baseline.best_constant(task, train_labels, outcome.labels):
+            constants[name] = constant
+            own, theirs = scores[name][task.metric.name], constant["scores"][task.metric.name]
+            if warning := baseline.warning(task, own, intervals[name], theirs):
+                warnings.append(warning)
 
     with staged(final := job.output / "model", job.checkpoints.way_on) as partial:
         origin = _origin(job, scores, constants)
@@ -51,8 +45,8 @@ def _write(
         shutil.rmtree(final, ignore_errors=True)
 
     dev: dict[str, Any] = {
-        task: scores[task] | job.model.specs[task].decision | {"examples": len(outcome)}
-        for task, outcome in outcomes.items()
+        name: scores[name] | job.model.specs[name].decision | {"examples": len(outcome)}
+        for name, outcome in outcomes.items()
     }
     results = {
         "dev": dev | {"overall": metrics.scores(outcomes)["overall"]},

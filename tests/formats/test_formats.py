@@ -83,10 +83,8 @@ def test_loading_a_model_runs_no_code_from_it(stored):
 @pytest.mark.parametrize("version", ["2", "3", "4"])
 def test_a_run_goes_on_from_a_stored_head(stored, version):
     options = {"label": "verdict", "task": "verdict", "lr": 0, "max_steps": 1, "precision": "fp32"}
-    later, earlier = (
-        train("own.csv", model=f"{version}/model", **options).predictor,
-        Predictor(f"{version}/model"),
-    )
+    later = train("own.csv", model=f"{version}/model", **options).predictor
+    earlier = Predictor(f"{version}/model")
     order = [earlier.classes("verdict").index(name) for name in later.classes()]
     expected = earlier.probabilities(["quiet and solid"], "verdict")[:, order]
     assert later.probabilities(["quiet and solid"]) == pytest.approx(expected, abs=1e-6)

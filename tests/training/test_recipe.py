@@ -31,9 +31,9 @@ def run(tiny_bert, tmp_path):
 
 
 def chosen(run, rows, settings=None):
-    table({"man": rows // 2, "dog": rows // 2}).reset_index().astype(str).assign(
-        text=lambda x: x.text + " " + x["index"]
-    )[["text", "label"]].to_csv(run.settings["minbert.tasks.task.train"], index=False)
+    data = table({"man": rows // 2, "dog": rows // 2})
+    data["text"] += " " + data.index.astype(str)  # So that no row repeats.
+    data.to_csv(run.settings["minbert.tasks.task.train"], index=False)
     unlimited = {"minbert.max_steps": None, "train_batch_size": 32}
     return run.but(unlimited | (settings or {}), f"chosen-{rows}").prepare().config.settings
 
@@ -118,9 +118,8 @@ def test_a_refit_learns_the_rows_that_were_set_aside(train):
     with_all = train(data, dev=data, lr=0, max_steps=1).predictor.probabilities(data.text)
     refitted, unrefitted = (train(data, {"refit": x}, lr=0, max_steps=1) for x in (True, False))
     assert refitted.metrics["dev"] == unrefitted.metrics["dev"]
-    assert "fitted to all 60 examples" in notes(refitted) and "fitted to all" not in notes(
-        unrefitted
-    )
+    assert "fitted to all 60 examples" in notes(refitted)
+    assert "fitted to all" not in notes(unrefitted)
     near, far = (
         abs(x.predictor.probabilities(data.text) - with_all).mean() for x in (refitted, unrefitted)
     )
@@ -176,11 +175,8 @@ def test_a_rare_class_gets_a_threshold_that_is_stored_used_and_exported(train, t
     is_dog, said = model.probabilities(dev.text)[:, 0], model.predict(dev.text)
     assert ((is_dog >= scores["threshold"]) == (said == "dog")).all()
     assert (is_dog[said == "dog"] < 0.5).any()
-    assert (
-        model.evaluate(dev.text, dev.label)["f1"]
-        == scores["f1"]
-        > run.metrics["constant"]["task"]["scores"]["f1"]
-    )
+    assert model.evaluate(dev.text, dev.label)["f1"] == scores["f1"]
+    assert scores["f1"] > run.metrics["constant"]["task"]["scores"]["f1"]
     model.export(tmp_path / "stock")
     classify = transformers.pipeline("text-classification", str(tmp_path / "stock"))
     assert [each["label"] for each in classify(dev.text.tolist())] == said.tolist()
@@ -190,10 +186,8 @@ def test_the_metric_chooses_the_weights_and_the_curve(train):
     data = table(THREE).assign(label=lambda x: x.label.map({"film": 1.5, "man": 20, "dog": 30}))
     run = train(data, {"eval_every": 1}, dev=data, metric="rmse", lr=1e-2, max_steps=8)
     best = min(read_history(run.folder)["dev_curve"], key=lambda point: point["task"])
-    assert (run.metrics["train"]["model_step"], run.metrics["dev"]["task"]["rmse"]) == (
-        best["step"],
-        best["task"],
-    )
+    assert run.metrics["train"]["model_step"] == best["step"]
+    assert run.metrics["dev"]["task"]["rmse"] == best["task"]
     assert read_predictions(run.folder)["task"].task.metric.name == "rmse"
 
 
@@ -201,9 +195,8 @@ def test_a_model_that_learns_nothing_gets_a_warning(train, capsys):
     run = train(table(THREE, noise=1), dev=table(THREE, 1, noise=1), max_steps=2)
     (warning,) = run.metrics["warnings"]
     printed = capsys.readouterr().err
-    assert (
-        "better than a constant answer" in warning and warning in printed and warning in notes(run)
-    )
+    assert "better than a constant answer" in warning
+    assert warning in printed and warning in notes(run)
     assert 'Always answering "dog" gives accuracy 0.333' in printed
 
 
@@ -221,19 +214,14 @@ def test_class_weights_make_a_rare_class_count_as_much(train, weights):
 def test_class_weights_scale_each_examples_loss(run):
     def first_loss(weights):
         settings = {
-            "minbert.fit_heads": False,
             "train_batch_size": 64,
+            "minbert.fit_heads": False,
             "minbert.dropout": 0,
             "minbert.lr": 0,
+            "minbert.tasks.task.class_weights": weights,
+            "minbert.tasks.task.dev": run.settings["minbert.tasks.task.train"],
         }
-        own = run.but(
-            settings
-            | {
-                "minbert.tasks.task.class_weights": weights,
-                "minbert.tasks.task.dev": run.settings["minbert.tasks.task.train"],
-            },
-            str(bool(weights)),
-        ).train()
+        own = run.but(settings, str(bool(weights))).train()
         return own.logged("loss")[0], read_predictions(own.output)["task"].outcome
 
     weighted, outcome = first_loss({"dog": 10})

@@ -136,10 +136,8 @@ def _from_similarity(head: Any, spec: PooledHead) -> str:
     if isinstance(head, heads.Cosine):
         is_relu = isinstance(head, heads.ReluCosine)
         fraction = "max(similarity, 0)" if is_relu else "(similarity + 1) / 2"
-        score, is_last = (
-            f"{loss.labels.top} * {fraction}",
-            f"{fraction} > {1 / (1 + math.exp(shift))}",
-        )
+        score = f"{loss.labels.top} * {fraction}"
+        is_last = f"{fraction} > {1 / (1 + math.exp(shift))}"
     else:
         score, is_last = "similarity", f"similarity > {-shift or 0}"
     if (loss.labels.low, loss.labels.unit) != (0, 1):
