@@ -36,7 +36,11 @@ class BestPoint:
         best = self._progress.best_step
         if best is None or self._patience is None:
             return False
-        return sum(point["step"] > best for point in self._progress.dev_curve) >= self._patience
+        trained = [point["step"] for point in self._progress.dev_curve if point["step"]]
+        if best == 0 and trained:
+            # While the rate is high, dev often dips below a good start, and then rises past it.
+            best = max(trained, key=self._merit)
+        return sum(step > best for step in trained) >= self._patience
 
     def consider(self, engine: Engine, outcomes: Outcomes) -> None:
         """Call after each new point. Every rank has the same scores, and so decides alike."""

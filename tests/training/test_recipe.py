@@ -15,7 +15,9 @@ from safetensors.torch import load_file
 from minbert_fast import InputError
 from minbert_fast.report.run_files import read_history, read_predictions
 from minbert_fast.training import head_fits
+from minbert_fast.training.best import BestPoint
 from minbert_fast.training.stopping import StopRequests
+from minbert_fast.training.storage.checkpoints import Progress
 from tests.models import ROOT
 from tests.training.jobs import EXACT, Run, assert_same_run, launch
 from tests.training.own import WORDS, notes, table
@@ -103,6 +105,16 @@ def test_training_that_spoils_the_model_returns_the_start(train, tiny_bert, zero
         torch.testing.assert_close(
             load_file(spoilt.folder / name), load_file(start.folder / name), rtol=0, atol=0
         )
+
+
+@pytest.mark.parametrize(("scores", "is_over"), [([9, 5, 7, 6], False), ([9, 7, 6, 5], True)])
+def test_a_dip_below_the_start_does_not_end_a_run_that_recovers(run, scores, is_over):
+    progress = Progress()
+    best = BestPoint(run.but({"minbert.patience": 2}).prepare(), progress)
+    progress.best_step = 0
+    for step, score in enumerate(scores):
+        progress.dev_curve.append({"step": step, "overall": score, "task_loss": 0})
+    assert best.is_out_of_patience == is_over
 
 
 def test_training_starts_from_a_softer_head(run):
