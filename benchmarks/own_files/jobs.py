@@ -82,5 +82,4 @@ JOBS = [
     Job("CFIMDB, 200 rows", MINILM, partial(_reviews, rows=200)),
     Job("MRPC, 1,000 pairs", MINILM, partial(_paraphrases, rows=1000)),
     Job("Banking77, 10 a class", BERT, partial(_banking, a_class=10)),
-    Job("SST-2, 400 rows", BERT, partial(_sst, rows=400)),
 ]
