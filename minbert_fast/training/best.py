@@ -36,7 +36,7 @@ class BestPoint:
         best = self._progress.best_step
         if best is None or self._patience is None:
             return False
-        trained = [point["step"] for point in self._progress.dev_curve if point["step"]]
+        trained = [int(point["step"]) for point in self._progress.dev_curve if point["step"]]
         if best == 0 and trained:
             # While the rate is high, dev often dips below a good start, and then rises past it.
             best = max(trained, key=self._merit)
