@@ -39,7 +39,7 @@ class BestPoint:
         trained = [int(point["step"]) for point in self._progress.dev_curve if point["step"]]
         if best == 0 and trained:
             # While the rate is high, dev often dips below a good start, and then rises past it.
-            best = max(trained, key=self._merit)
+            best = max(trained, key=lambda step: self._merit(step)[0])
         return sum(step > best for step in trained) >= self._patience
 
     def consider(self, engine: Engine, outcomes: Outcomes) -> None:

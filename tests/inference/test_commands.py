@@ -178,7 +178,8 @@ assert "deepspeed" not in sys.modules
 """
     arguments = [sys.executable, "-c", program, model, SAMPLE / FILES["sst"]]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    untrained = "note: the model's accuracy is no better than a constant answer's\n"
+    assert (done.returncode, done.stderr) == (0, untrained)
     assert {path.name for path in tmp_path.iterdir()} == {"v.npy"}
 
 
