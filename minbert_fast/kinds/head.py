@@ -95,8 +95,9 @@ class HeadSpec(ABC):
             "class_weights": choices.class_weights,
             "threshold": choices.threshold,
         }
-        for name in filter(for_classes.get, for_classes):
-            return f"{name} needs classes, and this task has {self.task.kind.summary}"
+        for name, choice in for_classes.items():
+            if choice:
+                return f"{name} needs classes, and this task has {self.task.kind.summary}"
         return None
 
     @abstractmethod

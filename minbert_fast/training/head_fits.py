@@ -80,11 +80,11 @@ class HeadFits:
         }
 
     def refit(self, files: dict[str, Examples], model_step: int, on_batch: OnBatch) -> None:
+        fits = self._fits(is_first=False)
         for name, examples in files.items():
             # A trained encoder makes its own examples look easy, so only dev's can judge a fit.
             is_unseen = np.arange(len(examples)) >= len(self.corpus.train[name])
-            fit = self._fits(is_first=False)[name]
-            self._fit(name, fit, examples, on_batch, is_unseen if model_step else None)
+            self._fit(name, fits[name], examples, on_batch, is_unseen if model_step else None)
             self.learnt_dev.append(name)
 
     def _fits(self, is_first: bool) -> dict[str, Fit]:
