@@ -19,8 +19,8 @@ endfunction()
 # One library for each instruction set: in a single one, the linker could hand a function's
 # AVX-512 copy to a processor without it.
 function(add_cpu_library isa)
-  add_native_library(cpu_${isa} csrc/cpu/adamw.cpp csrc/cpu/attention.cpp csrc/cpu/gelu.cpp
-                     csrc/cpu/layer_norm.cpp csrc/cpu/runtime.cpp)
+  add_native_library(cpu_${isa} csrc/cpu/activation.cpp csrc/cpu/adamw.cpp csrc/cpu/attention.cpp
+                     csrc/cpu/layer_norm.cpp csrc/cpu/rotary.cpp csrc/cpu/runtime.cpp)
   target_compile_options(cpu_${isa} PRIVATE -Wall -fno-math-errno -ffp-contract=fast ${ARGN})
   # Lets GCC take the tests of an array's type out of the kernels' long loops.
   target_compile_options(cpu_${isa} PRIVATE
@@ -46,7 +46,7 @@ function(add_product_library precision unit)
 endfunction()
 
 # GCC interleaves independent chains of arithmetic only when asked. It saves GELU a fifth.
-set_source_files_properties(csrc/cpu/gelu.cpp csrc/product/activation.cpp PROPERTIES
+set_source_files_properties(csrc/cpu/activation.cpp csrc/product/activation.cpp PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=fast;$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>")
 
 add_cpu_library(portable)

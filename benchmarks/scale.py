@@ -19,7 +19,7 @@ _COMMAND = (sys.executable, "-m", "minbert_fast")
 # What `train` does before its first step, apart from loading the model.
 _LOAD = """
 import sys, time
-from minbert_fast.model.saving import load_config, load_tokenizer
+from minbert_fast.model.stock_loading import load_config, load_tokenizer
 from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.tokeniser import RunTokeniser
 from minbert_fast.settings.schema import Settings

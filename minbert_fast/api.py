@@ -38,13 +38,14 @@ class Run:
     metrics: dict[str, Any]
     """As in its metrics.json."""
     folder: Path
+    _trusts_code: bool = False
 
     @cached_property
     def predictor(self) -> "Predictor":
         """Its model, loaded on first use."""
         from minbert_fast.inference.predictor import Predictor
 
-        return Predictor(self.folder / "model")
+        return Predictor(self.folder / "model", trust_remote_code=self._trusts_code)
 
     def __repr__(self) -> str:
         return f"Run(folder={str(self.folder)!r}, dev={self.metrics['dev']})"
@@ -72,6 +73,7 @@ def train(
     resume: bool = False,
     config: AnyPath | Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
 ) -> Run:
     """Fine-tunes an encoder, writes the run to a folder, and returns it.
 
@@ -101,6 +103,7 @@ def train(
         resume: Goes on from the last checkpoint in `output`.
         config: A config's path, or its content. It takes the place of the default recipe.
         settings: Single settings by their dotted paths, such as {"minbert.seed": 1}.
+        trust_remote_code: Runs the Python code that comes with the model, if it has any.
 
     Raises:
         InputError: The data, a keyword or the model is unusable, or training diverged.
@@ -122,6 +125,7 @@ def train(
         ignore_label=_cells(ignore_label),
         data=os.fspath(data) if is_folder else None,
         model=os.fspath(model) if isinstance(model, os.PathLike) else model,
+        trust_remote_code=trust_remote_code,
         output=None if output is None else _path(output),
         epochs=epochs,
         lr=lr,
@@ -146,7 +150,9 @@ def train(
             metrics = Trainer(job, StopRequests([signal.SIGINT])).run()
     except Stopped:
         raise KeyboardInterrupt from None
-    return Run(json.loads(as_json(metrics)), job.output.absolute())
+    return Run(
+        json.loads(as_json(metrics)), job.output.absolute(), job.config.settings.trust_remote_code
+    )
 
 
 def _is_path(value: Any) -> bool:

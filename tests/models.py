@@ -27,6 +27,11 @@ def tiny_config(family="bert", **changes):
     }
     if family == "distilbert":
         sizes["hidden_dim"] = sizes.pop("intermediate_size")
+    if family in ("electra", "albert"):
+        sizes["embedding_size"] = 16
+    if family == "modernbert":  # A query sees two tokens on each side, in the second layer.
+        sizes |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+        sizes["local_attention"] = 4
     return transformers.AutoConfig.for_model(family, **sizes | changes)
 
 

@@ -6,6 +6,6 @@ def assert_same_updates(weights, expected, start, tolerance=1e-3):
     assert weights.keys() == expected.keys()
     for name, wanted in expected.items():
         # Softmax ignores a key's bias, so its gradient is rounding noise alone.
-        if not name.endswith(("key.bias", "k_lin.bias")):
+        if not name.endswith(("key.bias", "k_lin.bias", ".k.bias", "key_proj.bias")):
             error, moved = (weights[name] - wanted).norm(), (wanted - start[name]).norm()
             assert error <= tolerance * moved, f"{name} is off by {error / moved:.2g} of its update"

@@ -2,6 +2,9 @@
 //
 // Scores are held as [key, query], with queries along the SIMD lanes. The softmax's maximum and sum
 // then run down the lanes, and never across them.
+#include <cfloat>
+
+#include "cpu/distances.h"
 #include "cpu/dropout.h"
 #include "cpu/matrix.h"
 #include "cpu/runtime.h"
@@ -40,13 +43,16 @@ class Head {
  public:
   const int64_t length, size, vectors;
   const float scale;
+  const Window window;
 
-  Head(Sequences sequences, int64_t task)
+  Head(Sequences sequences, Window window, ByDistance bias, int64_t task)
       : length(sequences.offsets[task / sequences.heads + 1] -
                sequences.offsets[task / sequences.heads]),
         size(sequences.head_size),
         vectors(ceil_div(size, kWidth)),
         scale(1.0f / std::sqrt(float(size))),
+        window(window),
+        bias_(bias.row(task % sequences.heads)),
         heads_(sequences.heads),
         head_(task % heads_),
         first_token_(sequences.offsets[task / heads_]),
@@ -101,6 +107,14 @@ class Head {
     }
   }
 
+  // Before `scale`. k holds the sequence's keys, and q_t the block's queries, transposed.
+  MINBERT_INLINE void score(Tile scores, Tile k, Tile q_t, Block block) const {
+    multiply<false>(scores, k.from_row(block.first_key), q_t, block.keys, size,
+                    ceil_div(block.queries, kWidth));
+    bias_.add_to(scores, block, 1 / scale);
+    window.hide(scores, block);
+  }
+
   void zero(Tile tile, int64_t rows) const { std::fill_n(tile.data, rows * tile.stride, Vec{}); }
 
   // Multiplies each row by its own lane of `factors`.
@@ -123,6 +137,7 @@ class Head {
     return {std::exchange(free_, free_ + rows * stride), stride};
   }
 
+  const ByDistance bias_;
   const int64_t heads_, head_, first_token_, padded_length_;
   Vec* free_;
 };
@@ -144,11 +159,14 @@ void forward(Head head, Array qkv, Dropout dropout, Array out, Softmax* stats) {
     Bits row_keys[kBlockVectors] = {};
     head.dropout_keys(row_keys, dropout, q0, queries);
     Vec peak[kBlockVectors], total[kBlockVectors] = {}, rescale[kBlockVectors];
-    std::fill_n(peak, kBlockVectors, splat(-INFINITY));
+    // It is finite, as the window may hide all of a query's first block.
+    std::fill_n(peak, kBlockVectors, splat(-FLT_MAX));
 
-    for (int64_t k0 = 0; k0 < head.length; k0 += kBlock) {
-      const int64_t keys = std::min(kBlock, head.length - k0);
-      multiply<false>(scores, k.from_row(k0), q_t, keys, head.size, query_vectors);
+    const int64_t first_key = head.window.first_key(q0);
+    const int64_t end_key = head.window.end_key(q0 + queries, head.length);
+    for (int64_t k0 = first_key; k0 < end_key; k0 += kBlock) {
+      const int64_t keys = std::min(kBlock, end_key - k0);
+      head.score(scores, k, q_t, {q0, queries, k0, keys});
       for (int64_t i = 0; i < query_vectors; ++i) {
         Vec top = peak[i], block_total{};
         for (int64_t j = 0; j < keys; ++j) {
@@ -164,7 +182,7 @@ void forward(Head head, Array qkv, Dropout dropout, Array out, Softmax* stats) {
         total[i] = total[i] * rescale[i] + block_total;
         peak[i] = top;
       }
-      if (k0 > 0) head.scale_rows(context, rescale, queries);
+      if (k0 > first_key) head.scale_rows(context, rescale, queries);
       multiply<true>(context, Scalars(scores).transposed(), v.from_row(k0), queries, keys,
                      head.vectors);
     }
@@ -180,7 +198,7 @@ void forward(Head head, Array qkv, Dropout dropout, Array out, Softmax* stats) {
 }
 
 void backward(Head head, Array grad, Array qkv, Array out, const Softmax* stats, Dropout dropout,
-              Array grad_qkv) {
+              Array grad_qkv, ByDistance grad_bias) {
   const Tile k = head.sequence_tile(), v = head.sequence_tile();
   const Tile dk = head.sequence_tile(), dv = head.sequence_tile();
   const Tile q = head.block_tile(), dq = head.block_tile(), d_out = head.block_tile();
@@ -217,9 +235,10 @@ void backward(Head head, Array grad, Array qkv, Array out, const Softmax* stats,
     }
     head.zero(dq, queries);
 
-    for (int64_t k0 = 0; k0 < head.length; k0 += kBlock) {
-      const int64_t keys = std::min(kBlock, head.length - k0);
-      multiply<false>(weights, k.from_row(k0), q_t, keys, head.size, query_vectors);
+    const int64_t end_key = head.window.end_key(q0 + queries, head.length);
+    for (int64_t k0 = head.window.first_key(q0); k0 < end_key; k0 += kBlock) {
+      const int64_t keys = std::min(kBlock, end_key - k0);
+      head.score(weights, k, q_t, {q0, queries, k0, keys});
       multiply<false>(d_scores, v.from_row(k0), d_out_t, keys, head.size, query_vectors);
       for (int64_t j = 0; j < keys; ++j) {
         for (int64_t i = 0; i < query_vectors; ++i) {
@@ -229,6 +248,7 @@ void backward(Head head, Array grad, Array qkv, Array out, const Softmax* stats,
           d_scores[j][i] = weight * (d_scores[j][i] * kept - delta[i]) * head.scale;
         }
       }
+      grad_bias.collect(d_scores, {q0, queries, k0, keys}, 1 / head.scale);
       multiply<true>(dv.from_row(k0), weights, d_out, keys, queries, head.vectors);
       multiply<true>(dk.from_row(k0), d_scores, q, keys, queries, head.vectors);
       multiply<true>(dq, Scalars(d_scores).transposed(), k.from_row(k0), queries, keys,
@@ -240,23 +260,31 @@ void backward(Head head, Array grad, Array qkv, Array out, const Softmax* stats,
   head.store(head.in(grad_qkv, kValue), dv, head.length);
 }
 
-// Neighbouring heads share cache lines and pages, so a thread takes a few.
-constexpr int64_t kHeadsPerTask = 4;
+// Neighbouring heads share cache lines and pages, so a thread takes a few. With long sequences,
+// that would leave one thread to finish alone.
+int64_t heads_per_task(Sequences sequences) {
+  return sequences.offsets[sequences.count] > 8 * kBlock * sequences.count ? 1 : 4;
+}
 
 }  // namespace
 
 // qkv: [tokens, 3, heads, head_size]. out: [tokens, heads, head_size]. stats: [tokens, heads].
-MINBERT_EXPORT void minbert_attention_forward(Sequences sequences, Array qkv, Dropout dropout,
-                                              Array out, Softmax* stats) {
-  parallel_for(sequences.count * sequences.heads, kHeadsPerTask,
-               [=](int64_t task) { forward(Head(sequences, task), qkv, dropout, out, stats); });
+MINBERT_EXPORT void minbert_attention_forward(Sequences sequences, Window window, ByDistance bias,
+                                              Array qkv, Dropout dropout, Array out,
+                                              Softmax* stats) {
+  parallel_for(sequences.count * sequences.heads, heads_per_task(sequences), [=](int64_t task) {
+    forward(Head(sequences, window, bias, task), qkv, dropout, out, stats);
+  });
 }
 
-MINBERT_EXPORT void minbert_attention_backward(Sequences sequences, Array grad, Array qkv,
-                                               Array out, const Softmax* stats, Dropout dropout,
-                                               Array grad_qkv) {
-  parallel_for(sequences.count * sequences.heads, kHeadsPerTask, [=](int64_t task) {
-    backward(Head(sequences, task), grad, qkv, out, stats, dropout, grad_qkv);
+// bias_sums: null, or zeros of [sequences, heads, span].
+MINBERT_EXPORT void minbert_attention_backward(Sequences sequences, Window window, ByDistance bias,
+                                               Array grad, Array qkv, Array out,
+                                               const Softmax* stats, Dropout dropout,
+                                               Array grad_qkv, ByDistance bias_sums) {
+  parallel_for(sequences.count * sequences.heads, heads_per_task(sequences), [=](int64_t task) {
+    backward(Head(sequences, window, bias, task), grad, qkv, out, stats, dropout, grad_qkv,
+             bias_sums.row(task));
   });
 }
 

@@ -55,7 +55,8 @@ class CentredRow {
   template <class Output>
   MINBERT_INLINE void forward(Norm norm, Output output) const {
     for_lanes(width_, [&](Lanes column) MINBERT_LAMBDA {
-      output(column, at(column) * inv_std_ * column.load(norm.weight) + column.load(norm.bias));
+      const Vec bias = norm.bias.data ? column.load(norm.bias) : Vec{};
+      output(column, at(column) * inv_std_ * column.load(norm.weight) + bias);
     });
   }
 

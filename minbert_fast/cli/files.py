@@ -15,6 +15,7 @@ from minbert_fast.cli.options import (
     Label,
     NoHeader,
     Texts,
+    TrustsCode,
     one_label,
     reading_of,
 )
@@ -37,12 +38,15 @@ def inspect(
         str | None, Option(metavar="NAME", help="Also count in this model's tokens.")
     ] = None,
     wants_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    trust_remote_code: TrustsCode = False,
 ) -> None:
     """Show how a file is read: its columns, labels and lengths, and the rows left out."""
     from minbert_fast.training.inspection import as_text, inspect_file
 
     reading = reading_of(no_header, encoding, ignore_label)
-    found = inspect_file(file, task, texts, one_label(label), kind, model, reading)
+    found = inspect_file(
+        file, task, texts, one_label(label), kind, model, reading, trust_remote_code
+    )
     print(as_json(found) if wants_json else as_text(found))
 
 

@@ -26,6 +26,9 @@ Ignored = Annotated[
     list[str] | None,
     Option(metavar="VALUE", help="Rows with this label count as unlabelled. Repeatable."),
 ]
+TrustsCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+]
 KindFlag = Annotated[
     str | None,
     Option(metavar="NAME", help="classes, ordered or score. Default: as the labels look."),

@@ -14,6 +14,7 @@ from minbert_fast.cli.options import (
     Label,
     NoHeader,
     Texts,
+    TrustsCode,
     one_label,
     reading_of,
 )
@@ -44,12 +45,15 @@ def evaluate(
     encoding: Encoding = None,
     ignore_label: Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
+    trust_remote_code: TrustsCode = False,
 ) -> None:
     """Score a trained model on a labelled file. Prints JSON."""
     from minbert_fast.inference import commands
 
     reading, column = reading_of(no_header, encoding, ignore_label), one_label(label)
-    scores = commands.evaluate(model, file, task, texts, column, precision.value, reading)
+    scores = commands.evaluate(
+        model, file, task, texts, column, precision.value, reading, trust_remote_code
+    )
     print(as_json(scores))
 
 
@@ -66,12 +70,15 @@ def predict(
     encoding: Encoding = None,
     ignore_label: Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
+    trust_remote_code: TrustsCode = False,
 ) -> None:
     """Predict each row of a file. Prints CSV, in the file's order."""
     from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
-    commands.predict(model, file, task, texts, precision.value, submission, reading)
+    commands.predict(
+        model, file, task, texts, precision.value, submission, reading, trust_remote_code
+    )
 
 
 @one_line_errors()
@@ -100,12 +107,15 @@ def embed(
     encoding: Encoding = None,
     ignore_label: Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
+    trust_remote_code: TrustsCode = False,
 ) -> None:
     """Write a vector for each text of a file."""
     from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
-    about = commands.embed(model, file, output, text, task, precision.value, reading, prompt_name)
+    about = commands.embed(
+        model, file, output, text, task, precision.value, reading, prompt_name, trust_remote_code
+    )
     print(as_json(about))
 
 
@@ -115,8 +125,9 @@ def export(
     model: _Model,
     output: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     task: _Task = None,
+    trust_remote_code: TrustsCode = False,
 ) -> None:
     """Save one task as a stock model, which runs without this package. Prints how to use it."""
     from minbert_fast.inference import commands
 
-    print(commands.export(model, task, output))
+    print(commands.export(model, task, output, trust_remote_code))

@@ -7,7 +7,16 @@ import typer
 from typer import Option
 
 from minbert_fast.cli.exits import one_line_errors
-from minbert_fast.cli.options import Encoding, Ignored, KindFlag, Label, NoHeader, Texts, one_label
+from minbert_fast.cli.options import (
+    Encoding,
+    Ignored,
+    KindFlag,
+    Label,
+    NoHeader,
+    Texts,
+    TrustsCode,
+    one_label,
+)
 from minbert_fast.storing import as_json
 
 
@@ -80,6 +89,7 @@ def train(
             "--set", metavar="KEY=VALUE", help="Override a setting by its dotted path. Repeatable."
         ),
     ] = None,
+    trust_remote_code: TrustsCode = False,
     local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0,
 ) -> None:
     """Fine-tune BERT on your tasks, or on SST-5, Quora and STS at once."""
@@ -105,6 +115,7 @@ def train(
         ignore_label=ignore_label,
         data=data,
         model=model,
+        trust_remote_code=trust_remote_code,
         output=output,
         epochs=epochs,
         lr=lr,

@@ -4,16 +4,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.encoder import packed, structure
+from minbert_fast.encoder import structure
 from minbert_fast.errors import warn_fallback
 from minbert_fast.families.family import Family
+from minbert_fast.families.views import Encoder
 from minbert_fast.ops import modes, torch_internals
 
 # The rest of these leave an encoder's result as it is.
 _KNOWN = {"output_attentions", "output_hidden_states", "return_dict"}
 _KNOWN |= {"use_cache", "num_items_in_batch"}
+_KNOWN |= {"token_type_ids"}  # An option only where the model has no use for them.
 
 
 def warn_of_stock(reason: str) -> None:
@@ -52,7 +55,7 @@ def call_reason(
     return (
         modes.transform_reason()
         or _input_reason(inputs)
-        or packed.unsupported_reason(family, model.config)
+        or family.unsupported(model.config)
         or structure.unrecognised(family, model)
         or _argument_reason(model, args, kwargs)
     )
@@ -72,6 +75,25 @@ def batch_reason(
     return None
 
 
+def distance_reason(encoder: Encoder, real: Tensor, read: Tensor) -> str | None:
+    """Where attention goes by how far apart two tokens are. `read` marks the onlookers."""
+    window = encoder.window
+    if window is None and encoder.relative_bias is None:
+        return None
+    runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
+    if (runs > 1).any():
+        return "a row has padding between its tokens, which its attention counts as distance"
+    if window is None or encoder.module.config._attn_implementation == "sdpa":
+        return None
+    sees_a_token = F.max_pool1d(real.float(), 2 * window + 1, 1, window) > 0
+    if (read & ~sees_a_token).any():
+        return (
+            "a padded position that is read has no token in its window, which each kind of "
+            "attention treats in its own way"
+        )
+    return None
+
+
 def _input_reason(inputs: Iterable[Tensor | None]) -> str | None:
     for each in inputs:
         if each is not None and not modes.is_plain(each):
@@ -88,5 +110,5 @@ def _argument_reason(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         if value is not None and name not in _KNOWN:
             return f"{name} is given"
     if any(value is not None for value in args):
-        return "a decoder's arguments are given"
+        return "a decoder's arguments or an option are given by position"
     return None

@@ -46,7 +46,9 @@ def load_whole(from_pretrained: Callable[..., Any], name: Any, /, *args: Any, **
     model, info = from_pretrained(name, *args, output_loading_info=True, **kwargs)
     # Checkpoints of token-level tasks have no pooler, and a subclass may add a head; transformers
     # reports those.
-    parts = families.of_class(type(model)).parts
+    parts = {name for name, _ in model.named_children()} - {"pooler"}
+    if isinstance(model, BertModel):
+        parts &= set(families.of_class(BertModel).parts)
     if missing := sorted(key for key in info["missing_keys"] if key.partition(".")[0] in parts):
         raise InputError(
             f"{name} lacks {len(missing)} of the encoder's tensors, such as {missing[0]}; "

@@ -3,26 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast import ops
-from minbert_fast.encoder import dense
+from minbert_fast.encoder import dense, embedding
 from minbert_fast.encoder.onlookers import Onlookers
-from minbert_fast.families.family import Family
-from minbert_fast.families.views import Branch, Embeddings, Encoder, Holder, Layer
-from minbert_fast.ops._attention import MAX_HEAD_SIZE
+from minbert_fast.families.views import Attention, Branch, Encoder, Holder, Layer, rate_of
 from minbert_fast.ops._layer_norm import add_layer_norm_with_copy
+from minbert_fast.ops._rotary import rotary
+from minbert_fast.ops.distances import Distances
 from minbert_fast.ops.dropout import Drawn, draw_together
-
-
-class _Lookup(NamedTuple):
-    ids: Tensor
-    table: Tensor
-    padding_idx: int | None = None
 
 
 class _Stream(NamedTuple):
@@ -39,6 +33,7 @@ class _Stream(NamedTuple):
 class _Dropouts(NamedTuple):
     attention: Drawn
     first_branch: Drawn
+    gate: Drawn
     second_branch: Drawn
 
 
@@ -60,6 +55,23 @@ class PackedTokens:
         )
 
 
+class _Batch(NamedTuple):
+    """What every layer's attention knows of the tokens."""
+
+    tokens: PackedTokens
+    turns: dict[str, tuple[Tensor, Tensor]]  # The cosines and sines of each rotation.
+    bias: Tensor | None
+
+
+class _Pass(NamedTuple):
+    """One layer's part in a call."""
+
+    layer: Layer
+    dropouts: _Dropouts
+    rows: Tensor | None = None  # Only these are wanted.
+    final_norm: nn.LayerNorm | None = None
+
+
 def encode(
     encoder: Encoder,
     tokens: PackedTokens,
@@ -72,76 +84,45 @@ def encode(
     `words` stands in for the word table. Each layer's input passes through `before_layer`.
     """
     rates = [rate for layer in encoder.layers for rate in _rates(layer)]
-    first, *rest = draw_together([_rate(encoder.embeddings.dropout), *rates], tokens.ids.device)
-    embeddings, *layers = encoder.holders or [None] * (1 + len(encoder.layers))
-    embed = partial(_embed, encoder.embeddings, tokens, words, first)
-    x = _Stream(embed() if embeddings is None else embeddings(function=embed))
-    for index, (layer, holder) in enumerate(zip(encoder.layers, layers, strict=True)):
+    first, *rest = draw_together([rate_of(encoder.embeddings.dropout), *rates], tokens.ids.device)
+    lowest, *holders = encoder.holders or [None] * (1 + len(encoder.layers))
+    begin = partial(_begin, encoder, tokens, words, first)
+    states, bias = begin() if lowest is None else lowest(function=begin)
+    turns = {
+        name: embedding.cosines_and_sines(rotation, tokens.positions)
+        for name, rotation in (encoder.rotations or {}).items()
+    }
+    x, batch = _Stream(states), _Batch(tokens, turns, bias)
+    for index, (layer, holder) in enumerate(zip(encoder.layers, holders, strict=True)):
         if before_layer is not None:
             x = _Stream(before_layer(x.states))
-        dropouts = _Dropouts(*rest[3 * index : 3 * index + 3])
-        only = rows if index == len(layers) - 1 else None
-        x = _run_layer(layer, holder, x, tokens, only, dropouts)
-    return x.states if encoder.final_norm is None else _norm(encoder.final_norm, x.states)
+        dropouts = _Dropouts(*rest[4 * index : 4 * index + 4])
+        ending = (rows, encoder.final_norm) if index == len(holders) - 1 else (None, None)
+        x = _run_layer(_Pass(layer, dropouts, *ending), holder, x, batch)
+    return x.states
 
 
-def unsupported_reason(family: Family, config: Any) -> str | None:
-    """Why this forward pass would not be the model's, if it would not."""
-    if getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
-        return "the model is a decoder"
-    if (activation := getattr(config, family.activation_key)) != "gelu":
-        return f"its activation is {activation}, not gelu"
-    if config.hidden_size // config.num_attention_heads > MAX_HEAD_SIZE:
-        return f"its head size is above {MAX_HEAD_SIZE}"
-    if config.num_hidden_layers < 1:
-        return "it has no layers"
-    return None
+def _begin(
+    encoder: Encoder, tokens: PackedTokens, words: Tensor | None, dropout: Drawn
+) -> tuple[Tensor, Tensor | None]:
+    """The first states, and attention's bias."""
+    columns = tokens.ids, tokens.types, tokens.positions
+    states = embedding.embed(encoder.embeddings, *columns, words, dropout)
+    if encoder.relative_bias is None:
+        return states, None
+    longest = tokens.packing.max_length if tokens.onlookers is None else tokens.onlookers.width
+    return states, embedding.bias_by_distance(encoder.relative_bias, max(longest, 1))
 
 
-def _lookup(table: nn.Embedding, ids: Tensor) -> _Lookup:
-    if not (table.sparse and torch.is_grad_enabled()):
-        return _Lookup(ids, table.weight, table.padding_idx)
-    # The kernel gets a table of the rows in use, and torch makes their gradient a sparse one.
-    used, slots = ids.unique(return_inverse=True)
-    return _Lookup(slots, F.embedding(used, table.weight, table.padding_idx, sparse=True))
-
-
-def _embed(
-    embeddings: Embeddings, tokens: PackedTokens, words: Tensor | None, dropout: Drawn
-) -> Tensor:
-    word = _lookup(embeddings.words, tokens.ids) if words is None else _Lookup(tokens.ids, words)
-    position = _lookup(embeddings.positions, tokens.positions)
-    if embeddings.types is None:
-        kind = _Lookup(tokens.types, torch.zeros_like(embeddings.positions.weight[:1]))
-    else:
-        kind = _lookup(embeddings.types, tokens.types)
-    lookups = word, kind, position
-    return ops.embedding_layer_norm(
-        [each.ids for each in lookups],
-        [each.table for each in lookups],
-        embeddings.norm.weight,
-        embeddings.norm.bias,
-        eps=embeddings.norm.eps,
-        dropout=dropout,
-        padding_idx=[each.padding_idx for each in lookups],
-    )
-
-
-def _run_layer(
-    layer: Layer,
-    holder: Holder | None,
-    x: _Stream,
-    tokens: PackedTokens,
-    rows: Tensor | None,
-    dropouts: _Dropouts,
-) -> _Stream:
-    block, module = _pre_norm_block if layer.is_pre_norm else _post_norm_block, layer.module
-    recomputes = module.training and module.gradient_checkpointing and torch.is_grad_enabled()
+def _run_layer(own: _Pass, holder: Holder | None, x: _Stream, batch: _Batch) -> _Stream:
+    block = _pre_norm_block if own.layer.is_pre_norm else _post_norm_block
+    module = own.layer.module
+    recomputes = module.training and own.layer.recomputes and torch.is_grad_enabled()
     if holder is None and not recomputes:
-        return block(layer, x, tokens, rows, dropouts)
+        return block(own, x, batch)
 
     def on_states(states: Tensor) -> Tensor:
-        return block(layer, _Stream(states), tokens, rows, dropouts).states
+        return block(own, _Stream(states), batch).states
 
     run, states = on_states, x.states
     if recomputes:
@@ -151,27 +132,26 @@ def _run_layer(
     return _Stream(run(states) if holder is None else holder(states, function=run))
 
 
-def _post_norm_block(
-    layer: Layer, x: _Stream, tokens: PackedTokens, rows: Tensor | None, dropouts: _Dropouts
-) -> _Stream:
+def _post_norm_block(own: _Pass, x: _Stream, batch: _Batch) -> _Stream:
+    layer, dropouts, maps = own.layer, own.dropouts, dense.of(own.layer, x.states)
     first, second = layer.attention_branch, layer.feed_forward_branch
-    maps = dense.of(layer, x.states)
-    context = _attend(layer, maps.query_key_value(x.for_products), tokens, dropouts.attention)
-    context, residual = _only(rows, context, x.states)
+    qkv = maps.query_key_value(x.for_products)
+    context = _attend(layer.attention, qkv, batch, dropouts.attention)
+    context, residual = _only(own.rows, context, x.states)
     x = _add_and_norm(first, *maps.attention_output(context), residual, dropouts.first_branch)
-    hidden = maps.feed_forward(x.for_products)
+    hidden = maps.feed_forward(x.for_products, dropouts.gate)
     return _add_and_norm(second, *hidden, x.states, dropouts.second_branch)
 
 
-def _pre_norm_block(
-    layer: Layer, stream: _Stream, tokens: PackedTokens, rows: Tensor | None, dropouts: _Dropouts
-) -> _Stream:
-    first, second, x = layer.attention_branch, layer.feed_forward_branch, stream.states
-    maps = dense.of(layer, x)
-    context = _attend(layer, maps.query_key_value(_norm(first.norm, x)), tokens, dropouts.attention)
-    context, x = _only(rows, context, x)
+def _pre_norm_block(own: _Pass, stream: _Stream, batch: _Batch) -> _Stream:
+    x, layer, dropouts = stream.states, own.layer, own.dropouts
+    first, second, maps = layer.attention_branch, layer.feed_forward_branch, dense.of(layer, x)
+    qkv = maps.query_key_value(_normed(first.norm, x))
+    context, x = _only(own.rows, _attend(layer.attention, qkv, batch, dropouts.attention), x)
     x = _add(*maps.attention_output(context), x, dropouts.first_branch)
-    return _Stream(_add(*maps.feed_forward(_norm(second.norm, x)), x, dropouts.second_branch))
+    hidden = maps.feed_forward(_normed(second.norm, x), dropouts.gate)
+    x = _add(*hidden, x, dropouts.second_branch)
+    return _Stream(dense.computed(_normed(own.final_norm, x)))
 
 
 def _only(rows: Tensor | None, context: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -181,39 +161,41 @@ def _only(rows: Tensor | None, context: Tensor, x: Tensor) -> tuple[Tensor, Tens
     return context.index_select(0, rows), x.index_select(0, rows)
 
 
-def _attend(layer: Layer, qkv: Tensor, tokens: PackedTokens, dropout: Drawn) -> Tensor:
-    head_size = layer.attention.attention_head_size
-    qkv = qkv.unflatten(1, (3, -1, head_size))  # Heads may have been pruned.
-    if tokens.onlookers is None:
-        return ops.attention(qkv, tokens.packing, dropout=dropout).flatten(1)
-    context = ops.attention(qkv[: tokens.packing.tokens], tokens.packing, dropout=dropout)
-    return torch.cat([context, tokens.onlookers.attend(qkv, dropout.rate)]).flatten(1)
+def _attend(attention: Attention, qkv: Tensor, batch: _Batch, dropout: Drawn) -> Tensor:
+    qkv = qkv.unflatten(1, (3, -1, attention.head_size))  # Heads may have been pruned.
+    if attention.rotation is not None:
+        qkv = rotary(qkv, *batch.turns[attention.rotation])
+    packing, onlookers = batch.tokens.packing, batch.tokens.onlookers
+    real = qkv if onlookers is None else qkv[: packing.tokens]
+    window, bias = attention.window, batch.bias
+    context = ops.attention(real, packing, dropout=dropout, window=window, bias=bias)
+    if onlookers is not None:
+        context = torch.cat([context, onlookers.attend(qkv, dropout.rate, Distances(window, bias))])
+    return context.flatten(1)
 
 
 def _add_and_norm(
-    branch: Branch, x: Tensor, bias: Tensor, residual: Tensor, dropout: Drawn
+    branch: Branch, x: Tensor, bias: Tensor | None, residual: Tensor, dropout: Drawn
 ) -> _Stream:
     norm = branch.norm
+    assert norm is not None and bias is not None
     tensors = x, bias, residual, norm.weight, norm.bias
     return _Stream(*add_layer_norm_with_copy(*tensors, eps=norm.eps, dropout=dropout))
 
 
-def _add(x: Tensor, bias: Tensor, residual: Tensor, dropout: Drawn) -> Tensor:
-    return residual + F.dropout(x + bias, dropout.rate)
+def _add(x: Tensor, bias: Tensor | None, residual: Tensor, dropout: Drawn) -> Tensor:
+    return residual + F.dropout(x if bias is None else x + bias, dropout.rate)
 
 
-def _norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    return ops.layer_norm(x, norm.weight, norm.bias, eps=norm.eps)
+def _normed(norm: nn.LayerNorm | None, x: Tensor) -> dense.Input:
+    if norm is None:
+        return x
+    if norm.bias is None:
+        return dense.Deferred(partial(ops.layer_norm, bias=None, eps=norm.eps), (x, norm.weight))
+    return dense.Deferred(partial(ops.layer_norm, eps=norm.eps), (x, norm.weight, norm.bias))
 
 
-def _rates(layer: Layer) -> tuple[float, float, float]:
-    attention = layer.attention.dropout.p if layer.attention.training else 0.0
-    return (
-        attention,
-        _rate(layer.attention_branch.dropout),
-        _rate(layer.feed_forward_branch.dropout),
-    )
-
-
-def _rate(dropout: nn.Dropout | None) -> float:
-    return dropout.p if dropout is not None and dropout.training else 0.0
+def _rates(layer: Layer) -> list[float]:
+    """In the order of `_Dropouts`."""
+    others = layer.attention_branch.dropout, layer.gate_dropout, layer.feed_forward_branch.dropout
+    return [layer.attention.rate, *map(rate_of, others)]

@@ -1,6 +1,7 @@
 """transformers' call of an encoder, with padded batches in and out, computed on packed tokens."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NamedTuple
@@ -15,9 +16,12 @@ from minbert_fast.encoder.onlookers import Onlookers
 from minbert_fast.errors import warn_fallback
 from minbert_fast.families.views import Encoder
 
-# A keyword by which a stock head says what it reads: a mask of positions, or the module that takes
-# the first token and nothing else.
-READS = "_minbert_reads"
+# What a stock head reads: a mask of positions, or else only the first token. Then these are the
+# modules that it hands all the states to.
+Reads = Tensor | tuple[nn.Module, ...] | None
+READS = "_minbert_reads"  # The keyword by which it says so.
+# In place of that, for a head that would drop the keyword.
+reads_of_this_call: ContextVar[Reads] = ContextVar("reads", default=None)
 
 
 class _Inputs(NamedTuple):
@@ -76,7 +80,7 @@ def _pack(
     model: Any,
     stock_class: type,
     inputs: _Inputs,
-    reads: Tensor | nn.Module | None,
+    reads: Reads,
     more_args: tuple[Any, ...],
     options: dict[str, Any],
 ) -> _Batch | None:
@@ -86,7 +90,7 @@ def _pack(
     shape, reason = given.shape[:2], fallback.call_reason(family, model, inputs, more_args, options)
     if not structure.is_shipped(stock_class):
         reason = f"{stock_class.__name__}'s code is patched"
-    elif (given if mask is None else mask).is_meta:
+    elif not reason and (given if mask is None else mask).is_meta:
         reason = "its inputs are on the meta device"
     if not reason:
         # The one wait for the device: the packed length decides every later shape.
@@ -99,6 +103,7 @@ def _pack(
         return None
 
     encoder = families.view(model)
+    reads = reads_of_this_call.get() if reads is None else reads
     keeps_states = fallback.option(model, options, "output_hidden_states")
     only_first = not keeps_states and _reads_only_first_tokens(encoder, reads)
     read = torch.full_like(real, bool(getattr(model, "exact_padding", False)) and not only_first)
@@ -106,6 +111,9 @@ def _pack(
     if isinstance(reads, Tensor):
         read |= reads.cpu().reshape(shape)
     read &= ~real
+    if reason := fallback.distance_reason(encoder, real, read):
+        fallback.warn_of_stock(reason)
+        return None
     if positions is None and family.position_origin(model.config) is None:
         _check_length(encoder, real | read)
     order = torch.cat([each.flatten().nonzero().squeeze(1) for each in (real, read)])
@@ -120,7 +128,7 @@ def _pack(
         types=family.default_types(model, positions) if types is None else pack(types),
         positions=positions,
         packing=ops.Packing(real.sum(1).tolist(), device),
-        onlookers=Onlookers.after(real.sum(1), read.sum(1), device) if read.any() else None,
+        onlookers=Onlookers.after(real, read, device) if read.any() else None,
     )
     if not only_first:
         return _Batch(encoder, tokens, places, None)
@@ -131,6 +139,8 @@ def _pack(
 
 def _check_length(encoder: Encoder, is_used: Tensor) -> None:
     """On the host, as an assertion that fails on a GPU leaves that GPU unusable."""
+    if encoder.embeddings.positions is None:
+        return
     limit = len(encoder.embeddings.positions.weight)
     if is_used[:, limit:].any():
         raise IndexError(
@@ -139,14 +149,14 @@ def _check_length(encoder: Encoder, is_used: Tensor) -> None:
         )
 
 
-def _reads_only_first_tokens(encoder: Encoder, reader: Tensor | nn.Module | None) -> bool:
-    if not isinstance(reader, nn.Module) or structure.is_hooked(encoder.module):
+def _reads_only_first_tokens(encoder: Encoder, readers: Reads) -> bool:
+    if not isinstance(readers, tuple) or structure.is_hooked(encoder.module):
         return False
     return all(
         families.by_source(type(each).__module__)
         and structure.is_shipped(type(each))
         and not structure.is_hooked(each)
-        for each in filter(None, (reader, encoder.pooler))
+        for each in filter(None, (*readers, encoder.pooler))
     )
 
 

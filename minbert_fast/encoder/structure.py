@@ -14,8 +14,8 @@ import torch
 import transformers
 from torch import nn
 
-from minbert_fast.families.family import Family, Leaf, Stack
-from minbert_fast.families.views import Encoder
+from minbert_fast.families.family import Family, Leaf, Maybe, Part, Stack
+from minbert_fast.families.views import ACTIVATIONS, Encoder
 from minbert_fast.ops import modes, torch_internals
 from minbert_fast.ops._attention import MAX_HEAD_SIZE
 from minbert_fast.ops.norm_module import FusedLayerNorm
@@ -25,7 +25,16 @@ _CLASSES: dict[Leaf, tuple[type, ...]] = {
     Leaf.LINEAR: (nn.Linear,),
     Leaf.NORM: (nn.LayerNorm, FusedLayerNorm),
     Leaf.DROPOUT: (nn.Dropout,),
-    Leaf.GELU: (transformers.activations.GELUActivation,),
+    Leaf.ACTIVATION: tuple(
+        getattr(transformers.activations, name, None) or getattr(nn, name) for name in ACTIVATIONS
+    ),
+}
+# The kernel that computes the same as each, among those that transformers fetches.
+_HUB_GELUS = {
+    "GELUActivation": "Gelu",
+    "GELUTanh": "GeluTanh",
+    "NewGELUActivation": "NewGELU",
+    "FastGELUActivation": "FastGELU",
 }
 _ATTENTION_FUNCTIONS = {
     "sdpa": "sdpa_attention_forward",
@@ -44,7 +53,7 @@ def unrecognised(family: Family, model: nn.Module) -> str | None:
     if hasattr(model, "_create_attention_masks") and is_patched(model, "_create_attention_masks"):
         return "it makes its own attention masks"
     reason = _children_reason(family, "", model, family.tree[family.model_class])
-    return reason or _attention_reason(family.view(model))
+    return reason or family.unrecognised(model) or _attention_reason(family.view(model))
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -57,11 +66,11 @@ def is_hooked(module: nn.Module) -> bool:
 
 def _has_hub_gelu(module: nn.Module) -> bool:
     """On a GPU, transformers gives each GELU a kernel from the Hub, which computes the same."""
-    members = vars(module)
+    members, kernel = vars(module), _HUB_GELUS.get(type(module).__name__)
     return (
-        type(module) in _CLASSES[Leaf.GELU]
-        and getattr(members.get("_kernel_repo"), "layer_name", None) == "Gelu"
-        and getattr(members["forward"], "__qualname__", None) == "Gelu.forward"
+        type(module) in _CLASSES[Leaf.ACTIVATION]
+        and getattr(members.get("_kernel_repo"), "layer_name", "") == kernel
+        and getattr(members["forward"], "__qualname__", None) == f"{kernel}.forward"
     )
 
 
@@ -90,19 +99,22 @@ def _is_shipped_method(kind: type, method: str, function: Callable[..., Any]) ->
 def _is_defined_as(function: Any, module: str, name: str) -> bool:
     """By its code, as `functools.wraps` gives a patch the original's name."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
-    if home.startswith("transformers.") and hasattr(function, "__wrapped__"):
+    # transformers also wraps some of its methods with the package `kernels`.
+    if home.startswith(("transformers.", "kernels.")) and hasattr(function, "__wrapped__"):
         return _is_defined_as(function.__wrapped__, module, name)
     return home.startswith(module) and function.__code__.co_qualname == name
 
 
 def _children_reason(
-    family: Family, prefix: str, module: nn.Module, expected: Mapping[str, str | Stack | Leaf]
+    family: Family, prefix: str, module: nn.Module, expected: Mapping[str, Part]
 ) -> str | None:
     children = torch_internals.children_of(module)
     for name, part in expected.items():
         child: Any = children[name] if name in children else getattr(module, name, None)
         if isinstance(part, Leaf):
-            reason = _leaf_reason(prefix + name, child, part)
+            reason = _leaf_reason(family, prefix + name, child, part)
+        elif isinstance(part, Maybe):
+            reason = _maybe_reason(family, prefix + name, child, part.leaf)
         elif isinstance(part, Stack):
             reason = _stack_reason(family, prefix + name, child, part)
         else:
@@ -138,10 +150,18 @@ def _code_reason(name: str, module: nn.Module) -> str | None:
     return None if is_shipped(type(module)) else f"{type(module).__name__}'s code is patched"
 
 
-def _leaf_reason(name: str, module: Any, leaf: Leaf) -> str | None:
+def _maybe_reason(family: Family, name: str, module: nn.Module | None, leaf: Leaf) -> str | None:
+    if module is None:
+        return None
+    if type(module) is nn.Identity:
+        return _code_reason(name, module)
+    return _leaf_reason(family, name, module, leaf)
+
+
+def _leaf_reason(family: Family, name: str, module: Any, leaf: Leaf) -> str | None:
     if (kind := type(module)) not in _CLASSES[leaf]:
         if leaf is Leaf.LINEAR and (kind.__module__, kind.__name__) == _LORA:
-            return _adapter_reason(name, module)
+            return _adapter_reason(family, name, module)
         return _is_another_class(name, module)
     if reason := _code_reason(name, module):
         return reason
@@ -149,7 +169,9 @@ def _leaf_reason(name: str, module: Any, leaf: Leaf) -> str | None:
         return f"{name} sets max_norm or scale_grad_by_freq"
     if leaf is Leaf.TABLE and module.sparse and not module.weight.is_cpu:
         return f"{name} sets sparse, and is not on a CPU"
-    if leaf in (Leaf.LINEAR, Leaf.NORM) and module.bias is None:
+    if leaf is Leaf.NORM and module.weight is None:
+        return f"{name} has no weight"
+    if leaf in (Leaf.LINEAR, Leaf.NORM) and family.has_biases and module.bias is None:
         return f"{name} has no bias"
     for key, tensor in torch_internals.parameters_of(module).items():
         if tensor is not None and not modes.is_plain(tensor):
@@ -157,26 +179,28 @@ def _leaf_reason(name: str, module: Any, leaf: Leaf) -> str | None:
     return None
 
 
-def _adapter_reason(name: str, adapter: Any) -> str | None:
+def _adapter_reason(family: Family, name: str, adapter: Any) -> str | None:
     """LoRA and DoRA treat each token by itself, so they can be called on packed tokens."""
     for variant in getattr(adapter, "lora_variant", {}).values():
         if (kind := type(variant).__name__) != "DoraLinearVariant":
             return f"{name} uses PEFT's {kind}"
     if any(map(is_hooked, adapter.modules())):
         return f"{name} has a hook"
-    return _leaf_reason(f"{name}.base_layer", adapter.base_layer, Leaf.LINEAR)
+    return _leaf_reason(family, f"{name}.base_layer", adapter.base_layer, Leaf.LINEAR)
 
 
 def _attention_reason(encoder: Encoder) -> str | None:
     functions = set()
     for index, layer in enumerate(encoder.layers):
-        attention = layer.attention
+        attention, size = layer.attention.module, layer.attention.head_size
+        if size > MAX_HEAD_SIZE:
+            return f"its head size is above {MAX_HEAD_SIZE}"
+        if not hasattr(attention, "config"):  # Its code is all in its `forward`, as MPNet's is.
+            continue
         config = attention.config
         if attention.is_causal or vars(config).get("is_causal"):
             return f"layer {index}'s attention is causal"
-        if attention.attention_head_size > MAX_HEAD_SIZE:
-            return f"its head size is above {MAX_HEAD_SIZE}"
-        if not math.isclose(attention.scaling, attention.attention_head_size**-0.5):
+        if not math.isclose(getattr(attention, "scaling", size**-0.5), size**-0.5):
             return f"layer {index}'s attention has its own scaling"
         functions.add((type(attention).__module__, config._attn_implementation or "eager"))
     for source, name in functions:

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from functools import cache, wraps
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from minbert_fast import families
@@ -39,7 +40,7 @@ _HEADS = (_Role.SENTENCE_HEAD, _Role.TOKEN_HEAD)
 def accelerate(
     model: Model, *, exact_padding: bool | None = None, precision: str | None = None
 ) -> Model:
-    """Speeds up every BERT, RoBERTa and XLM-R in `model`, in place, and returns `model`.
+    """Speeds up every encoder in `model` whose family we know, in place, and returns `model`.
 
     Hidden states at padded positions are computed wherever a module in `model` may read them, and
     are otherwise zero. `exact_padding=True` always computes them, and `False` never asks who reads.
@@ -207,15 +208,27 @@ def _telling_what_it_reads(original: Any, is_sentence_head: bool) -> Callable[..
 
     @wraps(original.forward, assigned=("__name__", "__doc__"))
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        encoder = self.base_model
+        encoder, reads = self.base_model, None
         if _is_packed(encoder) and not structure.stays_shipped(original):
             encoder.exact_padding = True
         elif _is_packed(encoder):
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
             if is_sentence_head:
-                kwargs[padded.READS] = family.first_token_reader(self)
+                reads = family.first_token_readers(self)
             elif labels is not None:
-                kwargs[padded.READS] = labels != _UNLABELLED
-        return original.forward(self, *args, **kwargs)
+                reads = labels != _UNLABELLED
+        if reads is None:
+            return original.forward(self, *args, **kwargs)
+        if family.heads_pass_keywords:
+            return original.forward(self, *args, **kwargs, **{padded.READS: reads})
+        if torch.compiler.is_compiling():  # It cannot trace a context variable.
+            if not is_sentence_head:
+                encoder.exact_padding = True
+            return original.forward(self, *args, **kwargs)
+        token = padded.reads_of_this_call.set(reads)
+        try:
+            return original.forward(self, *args, **kwargs)
+        finally:
+            padded.reads_of_this_call.reset(token)
 
     return forward

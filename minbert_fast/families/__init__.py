@@ -3,8 +3,13 @@
 from typing import Any
 
 from minbert_fast.families.bert import Bert
+from minbert_fast.families.distilbert import DistilBert
+from minbert_fast.families.electra import Electra
 from minbert_fast.families.family import Family
-from minbert_fast.families.roberta import Roberta, XLMRoberta
+from minbert_fast.families.modernbert import ModernBert
+from minbert_fast.families.mpnet import MPNet
+from minbert_fast.families.roberta import Camembert, Roberta, XLMRoberta
+from minbert_fast.families.unlisted import Unlisted
 from minbert_fast.families.views import HOLDERS, INT8, Encoder
 
 FAMILIES: dict[str, Family] = {
@@ -13,8 +18,14 @@ FAMILIES: dict[str, Family] = {
         Bert(),
         Roberta(),
         XLMRoberta(),
+        Camembert(),
+        DistilBert(),
+        Electra(),
+        MPNet(),
+        ModernBert(),
     )
 }
+RUNS_OWN_CODE = "_minbert_runs_own_code"  # An attribute of a config.
 
 
 def titles() -> str:
@@ -33,6 +44,13 @@ def of_class(model_class: type) -> Family:
         if family := by_source(base.__module__):
             return family
     raise TypeError(f"{model_class.__name__} is not a {titles()}")
+
+
+def of_config(config: Any) -> Family:
+    """Of the model that transformers' AutoModel builds from it."""
+    if getattr(config, RUNS_OWN_CODE, False):
+        return Unlisted("a model that brings its own code")
+    return FAMILIES.get(config.model_type) or Unlisted(config.model_type)
 
 
 def view(model: Any) -> Encoder:

@@ -4,27 +4,39 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from minbert_fast.families.family import Family, Leaf, Stack
-from minbert_fast.families.views import Branch, Embeddings, Encoder, Layer
+from minbert_fast.families.family import Family, Leaf, Part, Stack, stored_positions
+from minbert_fast.families.views import Attention, Branch, Embeddings, Encoder, Layer, activation_of
+
+
+def view_attention(module: Any) -> Attention:
+    """It reads its dropout's rate, and does not call it."""
+    return Attention(
+        module, module.attention_head_size, module.dropout.p if module.training else 0.0
+    )
 
 
 class Bert(Family):
     title, model_type, prefix = "BERT", "bert", "Bert"
-    inputs = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
+    inputs: tuple[str, ...] = (
+        "input_ids",
+        "attention_mask",
+        "token_type_ids",
+        "position_ids",
+        "inputs_embeds",
+    )
     output_class = "BaseModelOutputWithPoolingAndCrossAttentions"
     activation_key = "hidden_act"
     dropout_keys = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     head_dropout_key = "classifier_dropout"
-    has_tanh_classifier = True
 
     def __init__(self) -> None:
         own = self.prefix
         tables = ("word_embeddings", "position_embeddings", "token_type_embeddings")
         norm_and_dropout = {"LayerNorm": Leaf.NORM, "dropout": Leaf.DROPOUT}
         projections = dict.fromkeys(("query", "key", "value"), Leaf.LINEAR)
-        self.tree = {
+        self.tree: dict[str, dict[str, Part]] = {
             f"{own}Model": {"embeddings": f"{own}Embeddings", "encoder": f"{own}Encoder"},
-            f"{own}Embeddings": dict.fromkeys(tables, Leaf.TABLE) | norm_and_dropout,
+            f"{own}Embeddings": {**dict.fromkeys(tables, Leaf.TABLE), **norm_and_dropout},
             f"{own}Encoder": {"layer": Stack(f"{own}Layer")},
             f"{own}Layer": {
                 "attention": f"{own}Attention",
@@ -32,10 +44,10 @@ class Bert(Family):
                 "output": f"{own}Output",
             },
             f"{own}Attention": {"self": f"{own}SelfAttention", "output": f"{own}SelfOutput"},
-            f"{own}SelfAttention": projections | {"dropout": Leaf.DROPOUT},
-            f"{own}SelfOutput": {"dense": Leaf.LINEAR} | norm_and_dropout,
-            f"{own}Intermediate": {"dense": Leaf.LINEAR, "intermediate_act_fn": Leaf.GELU},
-            f"{own}Output": {"dense": Leaf.LINEAR} | norm_and_dropout,
+            f"{own}SelfAttention": {**projections, "dropout": Leaf.DROPOUT},
+            f"{own}SelfOutput": {"dense": Leaf.LINEAR, **norm_and_dropout},
+            f"{own}Intermediate": {"dense": Leaf.LINEAR, "intermediate_act_fn": Leaf.ACTIVATION},
+            f"{own}Output": {"dense": Leaf.LINEAR, **norm_and_dropout},
         }
         self.helpers = {f"{own}Layer": "feed_forward_chunk"}
 
@@ -49,16 +61,17 @@ class Bert(Family):
             dropout=tables.dropout,
         )
         layers = tuple(map(self.view_layer, model.encoder.layer))
-        return Encoder(model, embeddings, layers, pooler=model.pooler)
+        return Encoder(model, embeddings, layers, pooler=getattr(model, "pooler", None))
 
     def view_layer(self, layer: Any) -> Layer:
         attention, first, second = layer.attention.self, layer.attention.output, layer.output
         return Layer(
             module=layer,
-            attention=attention,
+            attention=view_attention(attention),
             query_key_value=(attention.query, attention.key, attention.value),
             attention_branch=Branch(first.dense, first.dropout, first.LayerNorm),
             expansion=layer.intermediate.dense,
+            activation=activation_of(layer.intermediate.intermediate_act_fn),
             feed_forward_branch=Branch(second.dense, second.dropout, second.LayerNorm),
         )
 
@@ -69,14 +82,11 @@ class Bert(Family):
     def classifier_layers(self, classifier: Any) -> tuple[nn.Linear, nn.Linear]:
         return classifier.base_model.pooler.dense, classifier.classifier
 
-    def first_token_reader(self, sentence_head: Any) -> nn.Module | None:
-        return sentence_head.base_model.pooler or sentence_head.classifier
+    def first_token_readers(self, sentence_head: Any) -> tuple[nn.Module, ...] | None:
+        return (getattr(sentence_head.base_model, "pooler", None) or sentence_head.classifier,)
 
     def default_positions(self, model: Any, given: Tensor) -> Tensor:
-        stored, length = model.embeddings.position_ids, given.shape[1]
-        if length <= stored.shape[1]:
-            return stored[:, :length]
-        return super().default_positions(model, given)
+        return stored_positions(model.embeddings, given)
 
     def default_types(self, model: Any, positions: Tensor) -> Tensor:
         by_position = getattr(model.embeddings, "token_type_ids", None)

@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from minbert_fast.families.views import Encoder
+from minbert_fast.ops._attention import MAX_HEAD_SIZE
+
+# As configs name them.
+_ACTIVATIONS = {"relu", "gelu", "gelu_python"}
+_ACTIVATIONS |= {"gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"}
 
 
 class Leaf(Enum):
@@ -20,7 +25,7 @@ class Leaf(Enum):
     LINEAR = auto()
     NORM = auto()
     DROPOUT = auto()
-    GELU = auto()
+    ACTIVATION = auto()
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,23 @@ class Stack:
     layer_class: str
 
 
+@dataclass(frozen=True)
+class Maybe:
+    """It may also be absent, or an `nn.Identity`."""
+
+    leaf: Leaf
+
+
+Part = str | Stack | Leaf | Maybe
 # For each of a family's classes, its children. A string names another of those classes.
-Tree = Mapping[str, Mapping[str, str | Stack | Leaf]]
+Tree = Mapping[str, Mapping[str, Part]]
+
+
+class Classifier(NamedTuple):
+    """A stock classifier pools, and then has two linear layers with an activation between them."""
+
+    pooling: str = "cls"
+    activation: str = "tanh"  # As `model/heads.py` names it.
 
 
 class Family(ABC):
@@ -41,6 +61,7 @@ class Family(ABC):
 
     tree: Tree
     helpers: Mapping[str, str] = {}  # By class: a method that does some of `forward`'s work.
+    has_biases = True  # Whether every linear layer and LayerNorm must have one.
     inputs: tuple[str, ...]  # The first parameters of the model's `forward`, in order.
     output_class = "BaseModelOutput"
 
@@ -50,9 +71,13 @@ class Family(ABC):
     head_dropout_key: str
 
     # Stock heads that ignore padded positions, unless a label stands there.
-    sentence_heads = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
+    sentence_heads: tuple[str, ...] = (
+        "ForSequenceClassification",
+        "ForMultipleChoice",
+        "ForNextSentencePrediction",
+    )
     token_heads = ("ForTokenClassification", "ForMaskedLM", "ForPreTraining")
-    has_tanh_classifier = False
+    heads_pass_keywords = True  # Whether they hand any that they do not know to the encoder.
 
     @cached_property
     def source(self) -> str:
@@ -66,7 +91,7 @@ class Family(ABC):
 
     @property
     def parts(self) -> list[str]:
-        """The children of its model that compute the hidden states."""
+        """The children of its model that compute the hidden states. Some may be absent."""
         return list(self.tree[self.model_class])
 
     @abstractmethod
@@ -76,12 +101,40 @@ class Family(ABC):
     def word_predictor(self, masked_lm: Any) -> tuple[nn.Module, Tensor]:
         """Of a stock masked language model: the layers before the word table, and the bias."""
 
-    def classifier_layers(self, classifier: Any) -> tuple[nn.Linear, nn.Linear]:
-        """Of a stock classifier, with `has_tanh_classifier`: the layers before and after tanh."""
-        raise NotImplementedError
+    def unsupported(self, config: Any) -> str | None:
+        """Why the packed path cannot compute the model of that config, if it cannot."""
+        if is_decoder(config):
+            return "the model is a decoder"
+        if (activation := getattr(config, self.activation_key)) not in _ACTIVATIONS:
+            return f"its activation is {activation}, not a GELU or ReLU"
+        if config.hidden_size // config.num_attention_heads > MAX_HEAD_SIZE:
+            return f"its head size is above {MAX_HEAD_SIZE}"
+        if config.num_hidden_layers < 1:
+            return "it has no layers"
+        return None
 
-    def first_token_reader(self, sentence_head: Any) -> nn.Module | None:
-        """The module of a stock head that takes the hidden states, if it reads only the first."""
+    def unrecognised(self, model: Any) -> str | None:
+        """What the packed path would miss in a model that has the modules of `tree`."""
+        return None
+
+    def classifier(self, config: Any) -> Classifier | None:
+        """None if its stock classifier has another form."""
+        return Classifier()
+
+    def set_classifier(self, config: Any, pooling: str) -> None:
+        """As far as its config has a say, the stock classifier takes a head that pools so."""
+        return
+
+    @abstractmethod
+    def classifier_layers(self, classifier: Any) -> tuple[nn.Linear, nn.Linear]:
+        """Of a stock classifier: the layers before and after the activation."""
+
+    def classifier_weights(self, classifier: Any) -> list[Tensor]:
+        """The weight and the bias of each of those, for a head that has nothing else."""
+        return [x for layer in self.classifier_layers(classifier) for x in layer.parameters()]
+
+    def first_token_readers(self, sentence_head: Any) -> tuple[nn.Module, ...] | None:
+        """If a stock head reads only the first token: its modules that are given all of them."""
         return None
 
     def position_origin(self, config: Any) -> int | None:
@@ -113,3 +166,22 @@ class Family(ABC):
             setattr(config, key, rate)
         if getattr(config, self.head_dropout_key) is not None:
             setattr(config, self.head_dropout_key, rate)
+
+    def keep_layers(self, config: Any, count: int) -> None:
+        """The first ones. Some configs also list a setting for each layer."""
+        for key in ("layer_types", "attention_window"):
+            if isinstance(by_layer := getattr(config, key, None), list):
+                setattr(config, key, by_layer[:count])
+        config.num_hidden_layers = count
+
+
+def is_decoder(config: Any) -> bool:
+    return bool(getattr(config, "is_decoder", False) or getattr(config, "is_causal", False))
+
+
+def stored_positions(embeddings: Any, given: Tensor) -> Tensor:
+    """From a buffer, which users may have changed. The table refuses a sequence that is longer."""
+    stored, length = embeddings.position_ids, given.shape[1]
+    if length <= stored.shape[1]:
+        return stored[:, :length]
+    return torch.arange(length, device=given.device)

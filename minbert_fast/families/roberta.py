@@ -1,4 +1,5 @@
-"""RoBERTa (Liu et al., 2019) and XLM-R (Conneau et al., 2020): BERT, with other positions."""
+"""RoBERTa (Liu et al., 2019), which is BERT with other positions, and those that only rename it:
+XLM-R (Conneau et al., 2020) and CamemBERT (Martin et al., 2020)."""
 
 from typing import Any
 
@@ -30,3 +31,7 @@ class Roberta(Bert):
 
 class XLMRoberta(Roberta):
     title, model_type, prefix = "XLM-R", "xlm-roberta", "XLMRoberta"
+
+
+class Camembert(Roberta):
+    title, model_type, prefix = "CamemBERT", "camembert", "Camembert"

@@ -32,8 +32,9 @@ def evaluate(
     label: str | None,
     precision: str,
     reading: Reading,
+    trusts_code: bool = False,
 ) -> dict[str, Any]:
-    runner = _load(model, precision)
+    runner = _load(model, precision, trusts_code)
     known = runner.task(runner.choose(task))
     rows = CompleteRows(find_columns(path, known.wanted.given(texts, label), reading))
     examples = (((line, each), target) for line, each, target in rows.with_targets(known.kind))
@@ -54,8 +55,9 @@ def predict(
     precision: str,
     submission: bool,
     reading: Reading,
+    trusts_code: bool = False,
 ) -> None:
-    runner = _load(model, precision)
+    runner = _load(model, precision, trusts_code)
     known = runner.task(task := runner.choose(task))
     wanted = replace(known.wanted.given(texts, None), needs_label=False)
     columns = find_columns(path, wanted, reading)
@@ -96,10 +98,11 @@ def embed(
     precision: str,
     reading: Reading,
     prompt_name: str | None = None,
+    trusts_code: bool = False,
 ) -> dict[str, Any]:
     if target.exists() and (target.suffix != ".npy" or target.is_dir()):
         raise InputError(f"{target} exists and is not a .npy file; choose another --output")
-    runner = _load(model, precision)
+    runner = _load(model, precision, trusts_code)
     embedder = runner.embedder(pooling := runner.pooling(task), prompt_name)
     known = [spec.task.text_columns for spec in runner.model.specs.values()]
     usual = next((names for names in known if len(names) == 1), ("sentence",))
@@ -122,8 +125,8 @@ def embed(
     return {"rows": count, "width": embedder.width, "column": column, "pooling": pooling}
 
 
-def export(model: Path, task: str | None, folder: Path) -> str:
-    runner = _load(model, "fp32", "cpu")
+def export(model: Path, task: str | None, folder: Path, trusts_code: bool = False) -> str:
+    runner = _load(model, "fp32", trusts_code, "cpu")
     return export_task(runner.saved, runner.choose(task), folder)
 
 
@@ -166,10 +169,10 @@ def _columns_or_lines(path: Path, wanted: Wanted, reading: Reading) -> Columns |
     return columns if columns.table.header_line == first_line else None
 
 
-def _load(model: Path, precision: str, device: str | None = None) -> Runner:
+def _load(model: Path, precision: str, trusts_code: bool, device: str | None = None) -> Runner:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return Runner(model, device, precision)
+    return Runner(model, device, precision, trusts_code)
 
 
 def _report(runner: Runner, path: Path, notes: list[str], limit: int | None = None) -> None:

@@ -9,8 +9,8 @@ from minbert_fast.kinds.head import HeadSpec
 from minbert_fast.model.saving import Saved, read_model
 
 
-def load_model(folder: Path) -> Saved[HeadSpec]:
-    return read_model(folder, read_spec)
+def load_model(folder: Path, trusts_code: bool = False) -> Saved[HeadSpec]:
+    return read_model(folder, read_spec, trusts_code)
 
 
 def read_spec(name: str, stored: dict[str, Any]) -> HeadSpec:

@@ -30,8 +30,9 @@ class Predictor:
         *,
         device: torch.device | str | None = None,
         precision: str = "fp32",
+        trust_remote_code: bool = False,
     ) -> None:
-        self._runner = Runner(Path(folder), device, precision)
+        self._runner = Runner(Path(folder), device, precision, trust_remote_code)
 
     @property
     def tasks(self) -> list[str]:

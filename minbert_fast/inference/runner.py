@@ -15,7 +15,8 @@ from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import cut_examples
 from minbert_fast.data.wording import Wording
-from minbert_fast.errors import InputError
+from minbert_fast.encoder.grouped import stock_note
+from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.inference.loading import load_model
 from minbert_fast.kinds.baseline import best_constant
 from minbert_fast.kinds.head import Encoded, Model
@@ -51,15 +52,23 @@ def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 class Runner:
-    def __init__(self, folder: Path, device: torch.device | str | None, precision: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device | str | None,
+        precision: str,
+        trusts_code: bool = False,
+    ) -> None:
         if precision not in _PRECISIONS:
             raise InputError(f"precision is {precision!r}; expected fp32, bf16 or int8")
-        self.saved = load_model(folder.expanduser())
+        self.saved = load_model(folder.expanduser(), trusts_code)
         self.model = self.saved.model.to(device or default_device())
         self._is_bf16 = precision == "bf16"
         if precision == "int8":
             check_int8_runs(self.model.device)
             self.model.use_int8()
+        if reason := self.model.stock_reason:
+            warn_fallback(stock_note(reason))
         self.cut = Tally()  # The examples that were too long, by the numbers given for them.
 
     def choose(self, task: str | None) -> str:

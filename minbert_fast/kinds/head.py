@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +14,7 @@ from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import Sequences, column_groups, example_lengths
 from minbert_fast.errors import InputError
+from minbert_fast.families.family import Classifier
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.model.fixed import Fixed
@@ -41,6 +42,7 @@ class Choices:
     threshold: float | str | None = None  # Or the name of the metric that is to choose it.
     class_weights: Mapping[str, float] | str | None = None
     has_sentence_modules: bool = False  # Whether the starting model is a sentence-transformers one.
+    classifier: Classifier = field(default_factory=Classifier)  # The stock one of its family.
 
 
 @dataclass(frozen=True)
@@ -211,7 +213,7 @@ class HeadSpec(ABC):
         return None
 
     def stored(self) -> dict[str, Any]:
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
         return own | {"task": self.task.stored()}
 
 

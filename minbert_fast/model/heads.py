@@ -8,7 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "tanh": torch.tanh}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "tanh": torch.tanh,
+    "relu": F.relu,
+    "gelu-norm": lambda x: F.layer_norm(F.gelu(x), x.shape[-1:]),  # As in ModernBERT's heads.
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,10 @@ class Layers(Head):
 
     @property
     def is_stock(self) -> bool:
-        """Whether it has the layers of transformers' classifiers."""
+        """Whether it has the layers of transformers' classifiers. With GELU, the default, it is
+        like any other head."""
         shape = self.shape
-        return not self.separate and (shape.activation, shape.hidden) == ("tanh", (shape.width,))
+        return not self.separate and shape.hidden == (shape.width,) and shape.activation != "gelu"
 
     def features(self, *vectors: Tensor) -> Tensor:
         return torch.cat(vectors, dim=1)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from minbert_fast import families
 from minbert_fast.data.tokens import Sequences, join
-from minbert_fast.encoder import graphs, packed
+from minbert_fast.encoder import graphs, grouped, packed
 from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.errors import InputError
 from minbert_fast.families.family import Family
-from minbert_fast.families.views import INT8, Encoder
+from minbert_fast.families.views import INT8, AnyEncoder, Opaque
 from minbert_fast.model.packing import pack
 from minbert_fast.model.pooling import POOLINGS, SENTENCE, FirstToken, Pooling
 from minbert_fast.model.sentence import SentenceModules
@@ -87,11 +88,18 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     @property
     def family(self) -> Family:
-        return families.of_class(type(self.bert))
+        return families.of_config(self.bert.config)
 
     @property
-    def encoder(self) -> Encoder:
-        return families.view(self.bert)
+    def stock_reason(self) -> str | None:
+        """Why the encoder's own `forward` computes it, and not the packed path."""
+        return self.family.unsupported(self.bert.config)
+
+    @property
+    def encoder(self) -> AnyEncoder:
+        if self.stock_reason is None:
+            return families.view(self.bert)
+        return Opaque(self.bert)
 
     def width(self, pooling: str) -> int:
         """Of the vectors that it gives."""
@@ -104,6 +112,8 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     def use_int8(self, is_used: bool = True) -> None:
         """For the encoder's linear layers."""
+        if is_used and (reason := self.stock_reason):
+            raise InputError(f"this model cannot run in int8, because {reason}; use fp32 or bf16")
         setattr(self.bert, INT8, is_used)
 
     def send(self, values: np.ndarray) -> Tensor:
@@ -142,10 +152,14 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     def word_logits(self, texts: Sequences, tokens: np.ndarray) -> Tensor:
         assert self.mlm is not None
-        return self.mlm(self.states(texts, tokens), self.encoder.embeddings.words.weight)
+        return self.mlm(self.states(texts, tokens), self.encoder.words.weight)
 
-    def _encode(self, encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
-        """Evaluation's batches are large, so a graph would cost more to record than it saves."""
+    def _encode(
+        self, encoder: AnyEncoder, tokens: PackedTokens, rows: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(encoder, Opaque):
+            return grouped.encode(encoder.module, tokens, rows)
+        # Evaluation's batches are large, so a graph would cost more to record than it saves.
         return (graphs.encode if self.training else packed.encode)(encoder, tokens, rows)
 
     def _pack(self, texts: Sequences) -> PackedTokens:

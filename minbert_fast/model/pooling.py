@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from minbert_fast.families.views import Encoder
+from minbert_fast.families.views import AnyEncoder
 
 
 class Pooling:
-    def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         """states: [tokens, hidden]. offsets: [sequences + 1], from 0. Returns [sequences, hidden].
 
         Any tokens after the last offset belong to no sequence.
@@ -18,15 +18,15 @@ class Pooling:
 class FirstToken(Pooling):
     """The last layer can skip the other tokens."""
 
-    def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         return self.of_first_tokens(encoder, states.index_select(0, offsets[:-1]))
 
-    def of_first_tokens(self, encoder: Encoder, firsts: Tensor) -> Tensor:
+    def of_first_tokens(self, encoder: AnyEncoder, firsts: Tensor) -> Tensor:
         return firsts
 
 
 class PoolerOutput(FirstToken):
-    def of_first_tokens(self, encoder: Encoder, firsts: Tensor) -> Tensor:
+    def of_first_tokens(self, encoder: AnyEncoder, firsts: Tensor) -> Tensor:
         assert encoder.pooler is not None
         return encoder.pooler(firsts[:, None])
 
@@ -40,14 +40,14 @@ def membership(starts: Tensor, ends: Tensor, tokens: int) -> Tensor:
 class Mean(Pooling):
     """Over all of a sequence's tokens, [CLS] and [SEP] included, as in sentence-transformers."""
 
-    def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         # A product with a 0/1 matrix, since on a GPU a scatter's sums have no fixed order.
         member = membership(offsets[:-1], offsets[1:], len(states))
         return member.to(states.dtype) @ states / offsets.diff()[:, None].float()
 
 
 class Max(Pooling):
-    def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         tokens = torch.arange(len(states), device=states.device)
         owners = torch.bucketize(tokens, offsets[1:], right=True)
         floor = states.new_full((len(offsets), states.shape[1]), -torch.inf)

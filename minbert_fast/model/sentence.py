@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from minbert_fast.data.wording import Wording
 from minbert_fast.errors import InputError
-from minbert_fast.families.views import Encoder
+from minbert_fast.families.views import AnyEncoder
 from minbert_fast.model.pooling import POOLINGS, Pooling, membership
 
 # With the key that earlier versions of the library store, in the order in which they join them.
@@ -78,11 +78,11 @@ class _SentencePooling(Pooling):
     modules: SentenceModules
     skipped: int  # Tokens at the start of each sequence.
 
-    def __call__(self, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         parts = [self._pool(mode, encoder, states, offsets) for mode in self.modules.layout.modes]
         return self.modules.layers(torch.cat(parts, dim=1))
 
-    def _pool(self, mode: str, encoder: Encoder, states: Tensor, offsets: Tensor) -> Tensor:
+    def _pool(self, mode: str, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         # A prompt may fill a sequence that was cut.
         starts, ends = torch.minimum(offsets[:-1] + self.skipped, offsets[1:] - 1), offsets[1:]
         if mode in ("cls", "lasttoken"):

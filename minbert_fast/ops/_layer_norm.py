@@ -13,15 +13,16 @@ from minbert_fast.ops.registration import op
 from minbert_fast.ops.rows import as_matrix, check_norm, chunk_sums, widened
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, *, eps: float = 1e-5) -> Tensor:
     """LayerNorm over the last axis, in x's dtype. x: [..., width]. weight, bias: [width]."""
-    check_norm(x, weight=weight, bias=bias)
-    name = backend.name_for(x, weight, bias)
+    given = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+    check_norm(x, **given)
+    name = backend.name_for(x, *given.values())
     if name == backend.REFERENCE:
         return reference(x, weight, bias, eps).to(x.dtype)
     if name == backend.TORCH:
         return in_torch(x, weight, bias, eps).to(x.dtype)
-    vectors = weight.contiguous(), bias.contiguous()
+    vectors = weight.contiguous(), None if bias is None else bias.contiguous()
     return _forward(as_matrix(x), None, None, *vectors, None, eps, 0.0, name).view(x.shape)
 
 
@@ -80,15 +81,17 @@ def _checked_name(x: Tensor, x_bias: Tensor, residual: Tensor, weight: Tensor, b
     return backend.name_for(x, x_bias, residual, weight, bias)
 
 
-def in_torch(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """On a GPU torch's kernel takes one dtype."""
     dtype = torch.promote_types(x.dtype, weight.dtype)
-    return F.layer_norm(x.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps)
+    bias = None if bias is None else bias.to(dtype)
+    return F.layer_norm(x.to(dtype), weight.shape, weight.to(dtype), bias, eps)
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     centred = widened(x) - widened(x).mean(-1, keepdim=True)
-    return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+    scaled = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+    return scaled if bias is None else scaled + bias
 
 
 def _fused_reference(eps: float, rate: float, seed: Tensor | None, *tensors: Tensor) -> Tensor:
@@ -107,7 +110,7 @@ def _forward(
     x_bias: Tensor | None,
     residual: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     seed: Tensor | None,
     eps: float,
     rate: float,
@@ -176,7 +179,8 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, x_bias, residual, weight, _bias, seed, *ctx.options = inputs
+    x, x_bias, residual, weight, bias, seed, *ctx.options = inputs
+    ctx.has_bias = bias is not None
     ctx.save_for_backward(x, x_bias, residual, weight, seed)
 
 
@@ -189,8 +193,8 @@ def _differentiate(
         (eps, rate, _), bias = ctx.options, torch.zeros_like(weight)  # No gradient depends on it.
         if residual is None:
             alone = partial(reference, eps=eps)
-            grad_x, *vectors = modes.torch_gradient(alone, [x, weight, bias], grad)
-            return grad_x, None, None, *vectors, *[None] * 4
+            grad_x, grad_weight, grad_bias = modes.torch_gradient(alone, [x, weight, bias], grad)
+            return grad_x, None, None, grad_weight, grad_bias if ctx.has_bias else None, *[None] * 4
         fused = partial(_fused_reference, eps, rate, seed)
         return *modes.torch_gradient(fused, [x, x_bias, residual, weight, bias], grad), *[None] * 4
     grad_copy = None if grad_copy is None else grad_copy.contiguous()
@@ -202,7 +206,8 @@ def _differentiate(
     grad_weight, grad_bias, grad_x_bias = sums
     if residual is None:
         grad_x_bias = grad_residual = None
-    return grad_x, grad_x_bias, grad_residual, grad_weight, grad_bias, *[None] * 4
+    vectors = grad_weight, grad_bias if ctx.has_bias else None
+    return grad_x, grad_x_bias, grad_residual, *vectors, *[None] * 4
 
 
 _forward.set_gradient(_save, _differentiate)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.ops import backend, memory, modes
-from minbert_fast.ops._gelu import bias_gelu
+from minbert_fast.ops._activation import bias_gelu
 from minbert_fast.ops.cpu.product import Operand
 from minbert_fast.ops.products import has_own_products, multiply
 from minbert_fast.ops.registration import op
@@ -26,24 +26,24 @@ def linear(
     """
     # Joined anew each time: ZeRO's writes leave no trace on a tensor, so a copy would go stale.
     bias = torch.cat(list(biases)) if biases else None
-    precision = _our_precision(x, weights, int8)
+    precision = our_precision(x, weights, int8)
     if precision is None:
         return F.linear(x, weights[0] if len(weights) == 1 else torch.cat(list(weights)), bias)
-    return _ours(x, precision, bias, weights)
+    return in_precision(x, precision, bias, weights)
 
 
 def feed_forward(
     x: Tensor, first: Tensor, bias: Tensor, second: Tensor, int8: bool = False
 ) -> Tensor:
     """gelu(x first^T + bias) second^T."""
-    precision = _our_precision(x, [first], int8)
+    precision = our_precision(x, [first], int8)
     if precision is None or not has_own_products(precision) or bias.shape != first.shape[:1]:
         return linear(bias_gelu(linear(x, [first], int8=int8), bias), [second], int8=int8)
-    z = _ours(x, precision, bias, [first])
-    if _our_precision(z, [second], int8) != precision:
+    z = in_precision(x, precision, bias, [first])
+    if our_precision(z, [second], int8) != precision:
         return linear(F.gelu(z), [second], int8=int8)
     # Our product applies GELU as it reads z, so the layer's largest activation is never stored.
-    return _ours(z, precision, None, [second], activated=True)
+    return in_precision(z, precision, None, [second], activated=True)
 
 
 def check_int8_runs(device: torch.device) -> None:
@@ -53,7 +53,7 @@ def check_int8_runs(device: torch.device) -> None:
         )
 
 
-def _our_precision(x: Tensor, weights: Sequence[Tensor], int8: bool) -> torch.dtype | None:
+def our_precision(x: Tensor, weights: Sequence[Tensor], int8: bool) -> torch.dtype | None:
     """None where `F.linear` is to run."""
     if int8:
         check_int8_runs(x.device)
@@ -91,7 +91,7 @@ def _int8_runs_on(*other_kinds: str) -> bool:
     return reason is None
 
 
-def _ours(
+def in_precision(
     x: Tensor,
     precision: torch.dtype,
     bias: Tensor | None,
@@ -149,7 +149,7 @@ def _allocate_gradients(
 
 
 @op("linear_backward", _allocate_gradients)
-def _backward(
+def gradients(
     grad: Tensor,
     x: Tensor | None,
     weights: list[Tensor],
@@ -174,7 +174,7 @@ def _backward(
     return grad_x, grad_weights
 
 
-def _backward_in_torch(
+def _gradients_in_torch(
     grad: Tensor,
     x: Tensor | None,
     weights: list[Tensor],
@@ -201,7 +201,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (x, *weights), grad = ctx.saved_tensors, grad.contiguous()
     x_learns, _, _, bias_learns = ctx.needs_input_grad[:4]
-    backward: Any = _backward_in_torch if modes.needs_torch_gradient(grad) else _backward
+    backward: Any = _gradients_in_torch if modes.needs_torch_gradient(grad) else gradients
     grad_x, stacked = backward(
         grad,
         x if ctx.weights_learn else None,

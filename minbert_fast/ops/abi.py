@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-VERSION = 2  # kAbiVersion, in csrc/common/abi.h.
+VERSION = 3  # kAbiVersion, in csrc/common/abi.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu")  # Activation, in csrc/cpu/activation.cpp.
 # The bits of minbert_features, in csrc/cpu/features.cpp.
 FEATURES = ("amd", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx", "arm_dot")
 
@@ -24,6 +25,8 @@ Norm = _struct("Norm", weight=Array, bias=Array, eps=c_float)
 Lookup = _struct("Lookup", table=Array, ids=c_void_p)
 Embeddings = _struct("Embeddings", word=Lookup, type=Lookup, position=Lookup)
 Sequences = _struct("Sequences", offsets=c_void_p, count=c_int64, heads=c_int64, head_size=c_int64)
+Window = _struct("Window", reach=c_int64)
+ByDistance = _struct("ByDistance", data=c_void_p, span=c_int64)
 Operand = _struct(
     "Operand",
     parts=Array * 3,
@@ -69,10 +72,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "share_threads": (None, c_void_p),
     "features": (c_int32,),
     "request_amx": (c_int32,),
-    "attention_forward": (None, Sequences, Array, Dropout, Array, c_void_p),
-    "attention_backward": (None, Sequences, Array, Array, Array, c_void_p, Dropout, Array),
-    "bias_gelu_forward": (None, Rows, Array, Array, Array),
-    "bias_gelu_backward": (None, Rows, Array, Array, Array, Array, c_void_p),
+    "attention_forward": (None, Sequences, Window, ByDistance, Array, Dropout, Array, c_void_p),
+    "attention_backward": (
+        *(None, Sequences, Window, ByDistance),
+        *(Array, Array, Array, c_void_p, Dropout, Array, ByDistance),
+    ),
+    "rotary": (None, Rows, c_int64, Array, c_void_p, c_void_p, c_float, Array),
+    "bias_activation_forward": (None, Rows, c_int32, Array, Array, Array),
+    "bias_activation_backward": (None, Rows, c_int32, Array, Array, Array, Array, c_void_p),
+    "gate_forward": (None, Rows, c_int32, Array, Dropout, Array),
+    "gate_backward": (None, Rows, c_int32, Array, Array, Dropout, Array),
     "layer_norm_forward": (None, Rows, Array, Array, Array, Norm, Dropout, Array),
     "layer_norm_backward": (None, Rows, *[Array] * 4, Norm, Dropout, Array, Array, c_void_p),
     "embedding_forward": (None, Rows, Embeddings, Norm, Dropout, Array),

@@ -28,7 +28,8 @@ def join(groups: Groups, dtype: torch.dtype) -> list[Tensor]:
     changes = [len(group) > 1 or group[0].dtype != dtype for group in groups]
     changed = [group for group, changes_it in zip(groups, changes, strict=True) if changes_it]
     sizes = [[len(part) for part in group] for group in changed]
-    made = iter(_Join.apply(sizes, dtype, *(part for group in changed for part in group)))
+    parts = [part for group in changed for part in group]
+    made = iter(_Join.apply(sizes, dtype, *parts) if parts else ())
     return [next(made) if x else group[0] for group, x in zip(groups, changes, strict=True)]
 
 

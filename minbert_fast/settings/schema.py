@@ -56,6 +56,8 @@ class Settings(Recipe):
     recipe: Literal["fixed", "auto"] = "fixed"
     """With auto, the data and the model decide some of what is left out, in place of defaults."""
     model: str = "google-bert/bert-base-uncased"
+    trust_remote_code: bool = False
+    """Runs the Python code that comes with the model, if it has any."""
     layers: Count | None = None
     """Keeps only the model's first layers."""
     data: str | None = None

@@ -28,6 +28,7 @@ def inspect_file(
     kind: str | None,
     model: str | None,
     reading: Reading,
+    trusts_code: bool = False,
 ) -> dict[str, Any]:
     if task is not None and task not in BUILT_IN:
         raise InputError(f"--task takes {', '.join(BUILT_IN)}; for a task of yours, leave it out")
@@ -60,7 +61,7 @@ def inspect_file(
         "words": spread(words),
     }
     if model:
-        found_in_tokens, more_notes = _in_tokens(model, by_column, lines)
+        found_in_tokens, more_notes = _in_tokens(model, by_column, lines, trusts_code)
         found |= found_in_tokens
         notes += [f"{path}: {note}" for note in more_notes]
     return found | {"notes": notes}
@@ -93,20 +94,20 @@ def _with_any_label(path: Path, wanted: Wanted, reading: Reading) -> Columns:
 
 
 def _in_tokens(
-    model: str, columns: list[list[Text]], lines: np.ndarray
+    model: str, columns: list[list[Text]], lines: np.ndarray, trusts_code: bool
 ) -> tuple[dict[str, Any], list[str]]:
     # These take seconds to import.
     from minbert_fast.data.tokenising import tokenise, unknown_token_notes
-    from minbert_fast.model.saving import (
+    from minbert_fast.model.files import loading
+    from minbert_fast.model.stock_loading import (
         case_notes,
         load_config,
         load_tokenizer,
-        loading,
         longest_sequence,
     )
 
     with loading(model):
-        tokenizer = load_tokenizer(model, config := load_config(model))
+        tokenizer = load_tokenizer(model, config := load_config(model, trusts_code), trusts_code)
     tokens = tokenise(tokenizer, columns, limit := longest_sequence(config))
     notes = Tally.of(lines[tokens.cut]).notes("would cut", f"to {limit} tokens")
     found = {"tokens": spread(tokens.lengths), "truncated": int(tokens.cut.sum())}

@@ -18,7 +18,7 @@ from minbert_fast.optim.kernels import sum_of_squares
 from minbert_fast.training.engines.engine import Setup
 from minbert_fast.training.plan import StagePlan
 from minbert_fast.training.ranks import Ranks
-from minbert_fast.training.stepping import Source
+from minbert_fast.training.stepping import MOST_TOKENS, Source
 
 MAX_ERROR = 0.08  # Another draw of dropout changes a gradient by about 1.
 # One sentence can spoil a batch, as BERT's attention can tip at any rounding. So where the first
@@ -32,7 +32,7 @@ MIN_WIDTH, MIN_TOKENS = 256, 64
 @dataclass(frozen=True)
 class Verdict:
     takes_int8: bool
-    reason: str  # Empty on a GPU, where int8 is never a choice.
+    reason: str  # Empty where int8 is never a choice: on a GPU, or off the packed path.
 
 
 def judge(
@@ -42,6 +42,8 @@ def judge(
     if ranks.device.type != "cpu":
         return Verdict(False, "")
     kept = f"Training in {floating.precision}, as"
+    if model.stock_reason:
+        return Verdict(False, "")
     if ranks.largest(int(own_unit(torch.int8) is None)):
         return Verdict(False, f"{kept} there is no int8 kernel for this processor or back end")
     if model.bert.config.hidden_size < MIN_WIDTH:
@@ -80,6 +82,7 @@ def _gradient_error(
     step, source, rows = batch
     objective = source.objective
     part = share_out(rows, objective.lengths, parts)[ranks.rank][:_MOST_EXAMPLES]
+    part = part[: max(1, np.searchsorted(np.cumsum(objective.lengths[part]), MOST_TOKENS, "right"))]
     params = list(map(model.get_parameter, plan.trainable))
 
     def loss() -> Tensor:
@@ -120,7 +123,7 @@ def _backward(
 
 @contextmanager
 def _training_only(model: Model, params: Sequence[Tensor]) -> Iterator[None]:
-    was_training, words = model.training, model.encoder.embeddings.words
+    was_training, words = model.training, model.encoder.words
     # A user's head may keep statistics of the batches that it sees.
     buffers = {name: buffer.clone() for name, buffer in model.heads.named_buffers()}
     model.train().requires_grad_(False)

@@ -15,6 +15,7 @@ from minbert_fast.training import int8_trial, recipe
 from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.engines.choosing import configure, leaves_precision_open
 from minbert_fast.training.engines.engine import PRECISIONS, Setup
+from minbert_fast.training.engines.plain import PlainSetup
 from minbert_fast.training.evaluation import Evaluator
 from minbert_fast.training.head_fits import HeadFits
 from minbert_fast.training.plan import StagePlan, plan_stages
@@ -24,6 +25,8 @@ from minbert_fast.training.storage import run_folder
 from minbert_fast.training.storage.checkpoints import Beginning, Checkpoint, Checkpoints
 from minbert_fast.training.storage.identity import Identity
 from minbert_fast.training.tokeniser import RunTokeniser
+
+_BERTS_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class Job:
     head_fits: HeadFits
     checkpoints: Checkpoints
     resumed: Checkpoint | None
+
+    @property
+    def splits_long_batches(self) -> bool:
+        """DeepSpeed and a replayed graph each take a fixed number of micro-batches."""
+        is_free = isinstance(self.setup, PlainSetup) and not self.config.settings.graph_replay
+        return is_free and self.tokeniser.max_length > _BERTS_LENGTH
 
 
 @contextmanager
@@ -65,12 +74,12 @@ def prepared(
         setup = configure(config, ranks, folder, began.precision, began.needs_deepspeed)
         kernels = backend.choose(ranks.device, PRECISIONS[setup.precision])
         # transformers takes seconds to import, which a mistyped path should not wait for.
-        from minbert_fast.model.saving import quietly
+        from minbert_fast.model.stock_loading import quietly
         from minbert_fast.training.pretrained import load_pretrained, with_heads
 
         with quietly():
             pretrained = load_pretrained(config.settings, start, corpus.notes)
-            facts = recipe.Facts(pretrained.bert.config.num_hidden_layers, pretrained.sentence)
+            facts = recipe.Facts.of(pretrained.bert.config, pretrained.sentence)
             config = recipe.completed(config, corpus, start, facts)
             settings = config.settings
             model, tokeniser = with_heads(pretrained, settings, corpus.tasks, corpus.notes)

@@ -43,7 +43,9 @@ class Trainer:
         self.resumed_from = self.saved_step = self.progress.step
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
-        self.stepper = Stepper(job.ranks, self.settings.seed, job.config.accumulation)
+        self.stepper = Stepper(
+            job.ranks, self.settings.seed, job.config.accumulation, job.splits_long_batches
+        )
         self.skips_in_a_row = 0
         self.softened: dict[str, Tensor] = {}  # Weights that the first step starts from.
         every = self.settings.eval_every

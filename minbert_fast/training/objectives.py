@@ -27,6 +27,7 @@ class Objective(Protocol):
     rows: np.ndarray  # Those that it trains on.
     lengths: np.ndarray  # The tokens that the encoder reads for each row number.
     extra_modules: set[str]  # What it uses besides the embeddings and the layers.
+    compares_rows: bool = False  # If so, its loss depends on which rows share a micro-batch.
 
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
@@ -108,6 +109,8 @@ class Supervised(Objective):
 class WithRanking(Supervised):
     """Adds the ranking loss on the positive pairs, for a head on pooled vectors."""
 
+    compares_rows = True
+
     def __init__(
         self,
         spec: HeadSpec,
@@ -144,6 +147,8 @@ class WithRanking(Supervised):
 
 class Ranking(Objective):
     """The ranking loss alone, on batches of positive pairs."""
+
+    compares_rows = True
 
     def __init__(self, task: str, pairs: Pairs) -> None:
         self.name, self.pairs = f"{task} ranking", pairs

@@ -5,12 +5,14 @@ A run in progress resumes only if these rules choose as they did, so see `RECIPE
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from minbert_fast.errors import InputError, counted, option
+from minbert_fast.families import of_config
+from minbert_fast.families.family import Classifier
 from minbert_fast.kinds.kind import Task
 from minbert_fast.model.sentence import SentenceModules
 from minbert_fast.settings.loading import Config
@@ -39,6 +41,12 @@ class Facts:
 
     layers: int
     sentence: SentenceModules | None
+    classifier: Classifier = field(default_factory=Classifier)
+
+    @classmethod
+    def of(cls, config: Any, sentence: SentenceModules | None) -> "Facts":
+        stock = of_config(config).classifier(config)
+        return cls(config.num_hidden_layers, sentence, stock or Classifier())
 
 
 def completed(config: Config, corpus: Corpus, start: Start, model: Facts) -> Config:
@@ -77,7 +85,11 @@ def _completed_task(
     if kept:
         chosen = chosen.with_defaults(kept.settings)
     elif is_auto:
-        choices = replace(chosen.choices(), has_sentence_modules=model.sentence is not None)
+        choices = replace(
+            chosen.choices(),
+            has_sentence_modules=model.sentence is not None,
+            classifier=model.classifier,
+        )
         examples = len(corpus.train[task.name])
         chosen = chosen.with_defaults(task.kind.head_class().automatic(task, choices, examples))
 

@@ -29,6 +29,7 @@ class Request:
     ignore_label: Sequence[str] | None = None
     data: str | None = None
     model: str | None = None
+    trust_remote_code: bool = False
     output: Path | None = None
     epochs: float | None = None
     lr: float | None = None
@@ -56,10 +57,11 @@ class Request:
             assignments.append(f"train_batch_size={as_setting(self.batch_size)}")
         began = Beginning.of(self.output if self.resume else None, ranks)
         reading = self._some("encoding", "ignore_label") | {"no_header": self.no_header or None}
+        flags = self._some("data", "model", "epochs", "lr", "max_steps", "metric", "precision")
         return load_config(
             self.config,
             assignments,
-            flags=self._some("data", "model", "epochs", "lr", "max_steps", "metric", "precision"),
+            flags=flags | {"trust_remote_code": self.trust_remote_code or None},
             ranks=ranks.count,
             task_flags=(self.task, self._some("train", "dev", "text", "label", "kind")),
             default_recipe=began.default_recipe,

@@ -19,6 +19,7 @@ from minbert_fast.settings.loading import Config
 from minbert_fast.settings.task import TaskSettings
 
 _CLASSIFIER = "ForSequenceClassification"
+_STOCK_WEIGHTS = ("hidden.0.weight", "hidden.0.bias", "output.weight", "output.bias")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
@@ -90,14 +91,21 @@ class Start:
             config = model_json(self.name, "config.json")
         return config if isinstance(config, dict) else {}
 
+    @cached_property
+    def _stock_config(self) -> Any:
+        from minbert_fast.model.stock_loading import load_config, quietly
+
+        with loading(self.name), quietly():
+            return load_config(self.name, self._settings.trust_remote_code)
+
     def _keep(self, name: str, task: Task, chosen: TaskSettings) -> Kept:
         if not chosen.keep_head:
             raise Unsuited("keep_head is false")
-        if self._settings.layers not in (None, self._config.get("num_hidden_layers")):
+        if self._settings.layers and self._settings.layers != self._stock_config.num_hidden_layers:
             raise Unsuited("layers leaves out the layer that it reads")
         earlier, is_stock = self._heads[name], self._heads[name] is None
-        if is_stock and name.endswith(_CLASSIFIER) and "hidden_size" in self._config:
-            earlier = stock_head(self._config, task)
+        if is_stock and name.endswith(_CLASSIFIER):
+            earlier = stock_head(self._stock_config, task)
         if not isinstance(earlier, PooledHead):
             raise Unsuited("it is for another kind of task")
         may_widen = not chosen.classes and task.name not in BUILT_IN
@@ -119,7 +127,7 @@ class Start:
                 raise FileNotFoundError(f"{HEADS_FILE} is missing")
             own = {key: x for key, x in load_file(path).items() if key.startswith(f"{name}.")}
             return {key.removeprefix(f"{name}."): tensor for key, tensor in own.items()}
-        from minbert_fast.model.saving import load_classifier
+        from minbert_fast.model.stock_loading import load_classifier
 
         classifier, info = load_classifier(self.name)
         if info["missing_keys"]:
@@ -127,5 +135,5 @@ class Start:
                 f"its config names a {name}, and it lacks {min(info['missing_keys'])}; to start "
                 "a new head, set keep_head to false in the task's settings"
             )
-        hidden, output = model.family.classifier_layers(classifier)
-        return hidden.state_dict(prefix="hidden.0.") | output.state_dict(prefix="output.")
+        weights = (each.detach() for each in model.family.classifier_weights(classifier))
+        return dict(zip(_STOCK_WEIGHTS, weights, strict=True))

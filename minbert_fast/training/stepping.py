@@ -1,5 +1,6 @@
 """One training step, from its rows to its update. It needs none of the settings' packages."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from minbert_fast.model.multitask import ENCODER, MultitaskModel
 from minbert_fast.training.engines.engine import Engine, StepResult
 from minbert_fast.training.objectives import Objective
 from minbert_fast.training.ranks import Ranks
+
+MOST_TOKENS = 8192  # ModernBERT-base keeps 5 GiB of activations for so many, in fp32.
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Stepper:
     ranks: Ranks
     seed: int = 0
     accumulation: int = 1
+    splits_long_batches: bool = False  # Into as many micro-batches as keep each near MOST_TOKENS.
 
     def __call__(
         self, engine: Engine, step: int, source: Source, rows: np.ndarray, lr: float
@@ -62,6 +66,10 @@ class Stepper:
         # Seeded by step and rank, so a resumed run draws the same dropout with no saved state.
         entropy = np.random.SeedSequence([self.seed, step, rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
-        parts = share_out(rows, source.objective.lengths, count * self.accumulation)
+        lengths, micro_batches = source.objective.lengths, self.accumulation
+        if self.splits_long_batches and not source.objective.compares_rows:
+            needed = math.ceil(lengths[rows].sum() / (count * MOST_TOKENS))
+            micro_batches = max(micro_batches, min(needed, len(rows)))
+        parts = share_out(rows, lengths, count * micro_batches)
         shares = [_Share(source, part, rows, step) for part in parts[rank::count]]
         return engine.step(shares, source.modules, lr)

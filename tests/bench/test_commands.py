@@ -10,7 +10,7 @@ from minbert_fast.bench import duel, kernels, suite, timing
 from minbert_fast.bench.case import Case, Setup
 from minbert_fast.cli import app
 from minbert_fast.ops import int8
-from minbert_fast.ops.cpu import gelu
+from minbert_fast.ops.cpu import activation
 
 pytestmark = pytest.mark.slow
 
@@ -132,8 +132,8 @@ def test_check_passes(device, monkeypatch):
 @needs_no_gpu
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
 def test_check_names_a_wrong_kernel(factor, monkeypatch):
-    real = gelu.backward
-    monkeypatch.setattr(gelu, "backward", lambda grad, *rest: real(grad * factor, *rest))
+    real = activation.backward
+    monkeypatch.setattr(activation, "backward", lambda grad, *rest: real(grad * factor, *rest))
     done = CliRunner().invoke(app, ["check"])
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert done.exit_code == 1 and failed and all("GELU" in line for line in failed)

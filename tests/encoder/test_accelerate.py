@@ -191,11 +191,11 @@ class Altered(transformers.BertModel):
 
 
 def test_refusals_name_the_model_and_change_nothing():
-    other = transformers.DistilBertModel(transformers.DistilBertConfig(n_layers=1, vocab_size=9))
+    other = transformers.AlbertModel(tiny_config("albert"))
     mixed = nn.ModuleList([transformers.BertModel(tiny_config()), Altered(tiny_config())])
     for model, cause in (
-        (other, "DistilBertModel: it holds no BERT"),
-        (nn.Sequential(other), r"Sequential \(DistilBertModel\)"),
+        (other, "AlbertModel: it holds no BERT"),
+        (nn.Sequential(other), r"Sequential \(AlbertModel\)"),
         (mixed, "Altered: it has its own forward"),
         ("bert-base-uncased", "got a str"),
     ):

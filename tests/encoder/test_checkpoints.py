@@ -16,6 +16,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning"),
 ]
+DISTILBERT = "distilbert/distilbert-base-uncased"
+MPNET, MODERNBERT = "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"
 TEXTS = ["Yes.", "Angela flew from Nairobi to Oslo for the Red Cross.", "Is it far, by any road?"]
 
 
@@ -24,8 +26,11 @@ def downloaded(load, name, **options):
         return load(name, **options)
 
 
-def test_a_sentence_transformer(packed_calls):
-    model = downloaded(sbert.SentenceTransformer, "sentence-transformers/all-MiniLM-L6-v2")
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", pytest.param(MPNET, marks=pytest.mark.large)]
+)
+def test_a_sentence_transformer(packed_calls, name):
+    model = downloaded(sbert.SentenceTransformer, name)
     expected = model.encode(TEXTS)
     torch.testing.assert_close(accelerate(model).encode(TEXTS), expected, **TOLERANCE)
     assert packed_calls
@@ -51,10 +56,47 @@ def test_a_tagger(packed_calls):
 @pytest.mark.large
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize(
-    "name", [BERT_BASE, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+    "name",
+    [
+        BERT_BASE,
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        DISTILBERT,
+        MPNET,
+        MODERNBERT,
+    ],
 )
 def test_an_encoders_outputs_and_gradients(name, side):
     stock = downloaded(transformers.AutoModel.from_pretrained, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
-    inputs = tokenizer(TEXTS, TEXTS[::-1], padding=True, return_tensors="pt")
+    # Far enough for ModernBERT's window, and for MPNet's last bucket.
+    longer = [" ".join(TEXTS * 7)] if name in (MPNET, MODERNBERT) else TEXTS[2:]
+    inputs = tokenizer(TEXTS, [*longer, *TEXTS[1::-1]], padding=True, return_tensors="pt")
     assert_agree_at_full_size(accelerate(copy.deepcopy(stock)), stock, inputs)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        (f"{DISTILBERT}-finetuned-sst-2-english", "SequenceClassification"),
+        ("distilbert/distilbert-base-cased-distilled-squad", "QuestionAnswering"),
+        (DISTILBERT, "MaskedLM"),
+        (MODERNBERT, "MaskedLM"),
+    ],
+)
+def test_a_published_heads_loss(name, head, packed_calls):
+    model = downloaded(getattr(transformers, f"AutoModelFor{head}").from_pretrained, name)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        TEXTS, padding=True, return_tensors="pt"
+    )
+    places = torch.tensor([1, 0, 1])
+    if head == "QuestionAnswering":
+        inputs |= {"start_positions": places, "end_positions": places + 1}
+    else:
+        words = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)
+        inputs |= {"labels": words if head == "MaskedLM" else places}
+    with torch.no_grad():
+        expected = model(**inputs).loss
+        torch.testing.assert_close(accelerate(model)(**inputs).loss, expected, **TOLERANCE)
+    assert packed_calls

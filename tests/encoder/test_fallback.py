@@ -34,7 +34,7 @@ def assert_stock(reason, models, inputs):
 @pytest.mark.parametrize(
     ("reason", "config", "arguments"),
     [
-        ("its activation is relu", {"hidden_act": "relu"}, {}),
+        ("its activation is silu", {"hidden_act": "silu"}, {}),
         ("the model is a decoder", {"is_decoder": True}, {}),
         ("the model is a decoder", {"is_causal": True}, {}),
         ("is_causal is given", {}, {"is_causal": True}),

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -72,6 +73,20 @@ def test_one_trace_serves_every_batch_with_the_same_results(traced, first_tokens
         tokens = tokens_of(lengths)
         rows = tokens.packing.offsets[:-1] if first_tokens else None
         torch.testing.assert_close(*(results(model, tokens, rows) for model in models))
+        torch.compiler.set_stance("fail_on_recompile")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+def test_one_trace_serves_a_bias_and_a_window(traced, family):
+    config = tiny_config(family, max_position_embeddings=200)
+    eager = randomised(transformers.AutoModel.from_config(config)).eval()
+    eager.pooler = None
+    replayed = copy.deepcopy(eager)
+    replayed.graph_replay = True
+    for lengths in ([30, 50, 9], [3, 4, 5], [150, 2, 2, 40, 7]):
+        tokens = tokens_of(lengths)
+        torch.testing.assert_close(*(results(model, tokens, None) for model in (replayed, eager)))
         torch.compiler.set_stance("fail_on_recompile")
 
 

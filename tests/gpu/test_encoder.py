@@ -37,7 +37,7 @@ def results(model, dtype=None, create_graph=False):
     with torch.autocast(model.device.type, dtype, enabled=dtype is not None):
         output = model(ids.to(model.device), mask.to(model.device))
     states = output.last_hidden_state * mask[..., None].to(model.device)
-    loss = states.float().sin().sum() + output.pooler_output.float().sum()
+    loss = states.float().sin().sum() + output.get("pooler_output", states[:0]).float().sum()
     learnt = [param for param in model.parameters() if param.requires_grad]
     grads = torch.autograd.grad(loss, learnt, create_graph=create_graph)
     if create_graph:
@@ -57,6 +57,14 @@ def assert_close(actual, expected, tolerance):
 def test_states_and_gradients_are_stocks(on_gpu, kernels, dtype, tolerance):
     with on_gpu():
         ours, stock = pair()
+        assert_close(results(ours, dtype), results(stock), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.float16, 5e-3)])
+@pytest.mark.parametrize("family", ["distilbert", "electra", "mpnet", "modernbert"])
+def test_the_other_families(on_gpu, kernels, family, dtype, tolerance):
+    with on_gpu():
+        ours, stock = pair(family)
         assert_close(results(ours, dtype), results(stock), tolerance)
 
 

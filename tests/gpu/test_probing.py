@@ -9,7 +9,7 @@ import torch
 
 from minbert_fast.errors import FallbackWarning, InputError
 from minbert_fast.ops import backend, cards
-from minbert_fast.ops.triton import gelu, self_check
+from minbert_fast.ops.triton import activation, self_check
 from tests import needs
 from tests.models import ROOT, SAMPLE
 
@@ -113,15 +113,15 @@ def no_headers(monkeypatch):
 
 
 def wrong_kernel(monkeypatch):
-    real = gelu.backward
-    monkeypatch.setattr(gelu, "backward", lambda grad, *rest: real(grad * 1.001, *rest))
+    real = activation.backward
+    monkeypatch.setattr(activation, "backward", lambda grad, *rest: real(grad * 1.001, *rest))
 
 
 def failing_assembler(monkeypatch):
     def forward(*_):
         raise subprocess.CalledProcessError(255, "ptxas")
 
-    monkeypatch.setattr(gelu, "forward", forward)
+    monkeypatch.setattr(activation, "forward", forward)
 
 
 @pytest.mark.slow

@@ -17,8 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from minbert_fast.ops.abi import ACTIVATIONS
+from minbert_fast.ops.distances import Distances
 from minbert_fast.ops.rows import MAX_NORM_WIDTH, chunk_sums
-from minbert_fast.ops.triton import adamw, attention, embedding, gelu, layer_norm
+from minbert_fast.ops.triton import activation, adamw, attention, embedding, layer_norm, rotary
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # One for each tile width. 26 also takes the path for rows that are not aligned.
@@ -32,8 +34,19 @@ def launch_attention(dtype, head_size, dropout):
     qkv = torch.empty(TOKENS, 3, 12, head_size, dtype=dtype)
     out, stats = qkv[:, 0].contiguous(), torch.empty(TOKENS, 12, 2)
     batch = torch.tensor([0, TOKENS]), TOKENS, *dropout
-    attention.forward(qkv, *batch, out, stats)
-    attention.backward(out, qkv, out, stats, *batch, qkv)
+    bias = torch.empty(12, 2 * TOKENS - 1)
+    others = [Distances(window=8), Distances(bias=bias)] if head_size == 64 else []
+    if head_size == 128 and dropout[0]:  # The most shared memory.
+        others = [Distances(8, bias)]
+    for distances in [Distances(), *others]:
+        attention.forward(qkv, *batch, distances, out, stats)
+        attention.backward(out, qkv, out, stats, *batch, distances, qkv, bias)
+
+
+def launch_rotary(dtype):
+    for size in HEAD_SIZES:
+        qkv, angles = torch.empty(TOKENS, 3, 12, size, dtype=dtype), torch.empty(TOKENS, size // 2)
+        rotary.turn(qkv, angles, angles, 1.0, qkv)
 
 
 def launch_row_kernels(dtype, stream_dtype, width, dropout):
@@ -51,8 +64,13 @@ def launch_row_kernels(dtype, stream_dtype, width, dropout):
     ids = torch.zeros(3, TOKENS, dtype=torch.long)
     embedding.forward(ids, [stream] * 3, vector, vector, *options, stream)
     embedding.backward(stream, ids, [stream] * 3, vector, *options, x.float(), sums)
-    gelu.forward(x, vector, x)
-    gelu.backward(x, x, vector, x, sums)
+    for name in ACTIVATIONS if width == 768 else ACTIVATIONS[:1]:
+        activation.forward(x, vector, name, x)
+        activation.backward(x, x, vector, name, x, sums)
+    if width == 768:
+        activation.gate_forward(x, "gelu", *dropout, x)
+        activation.gate_backward(x, x, "gelu", *dropout, x)
+        layer_norm.forward(stream, None, None, vector, None, 1e-5, 0.0, None, stream)
 
 
 def launch_adamw(dtype):
@@ -95,6 +113,7 @@ def main(architecture):
     for dtype in dtypes:
         case = {"dtype": str(dtype), "size": 768, "dropout": 0}
         launch_adamw(dtype)
+        launch_rotary(dtype)
     for dtype, size, dropout in itertools.product(dtypes, head_sizes, DROPOUTS):
         case = {"dtype": str(dtype), "size": size, "dropout": dropout[0]}
         launch_attention(dtype, size, dropout)

@@ -43,7 +43,7 @@ def test_every_exported_function_has_its_signature():
 
 def test_an_argument_of_another_type_never_reaches_a_kernel():
     with pytest.raises(ctypes.ArgumentError, match="argument 1"):
-        native.cpu_library().minbert_bias_gelu_forward(*[abi.Array()] * 4)
+        native.cpu_library().minbert_bias_activation_forward(*[abi.Array()] * 5)
 
 
 def test_a_library_of_another_version_is_not_called(monkeypatch):

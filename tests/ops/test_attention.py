@@ -11,12 +11,18 @@ from tests.ops.oracle import (
 )
 
 
-def formula(qkv, lengths, rate):
+def formula(qkv, lengths, rate, window=None, bias=None):
     heads, head_size = qkv.shape[2:]
     contexts, first = [], 0
     for sequence in qkv.split(lengths):
         q, k, v = sequence.unbind(1)
-        weights = (torch.einsum("qhd,khd->qhk", q, k) / head_size**0.5).softmax(-1)
+        scores = torch.einsum("qhd,khd->qhk", q, k) / head_size**0.5
+        distances = (torch.arange(len(q))[:, None] - torch.arange(len(q))).to(qkv.device)
+        if bias is not None:
+            scores = scores + bias[:, bias.shape[1] // 2 + distances].transpose(0, 1)
+        if window is not None:
+            scores = scores.masked_fill(distances.abs()[:, None] > window, -torch.inf)
+        weights = scores.softmax(-1)
         rows = torch.arange(first * heads, (first + len(q)) * heads).view(len(q), heads)
         weights = weights * dropout_factors(rate, rows, len(q), qkv)
         contexts.append(torch.einsum("qhk,khd->qhd", weights, v))
@@ -41,6 +47,55 @@ def test_head_sizes_and_lengths(target, head_size):
         # The interpreter takes many seconds over 512 tokens, so it does that at one head size.
         lengths, heads = lengths if head_size == 64 else lengths[:-1], 1
     check(target.randn(sum(lengths), 3, heads, head_size), lengths, rate=0.1)
+
+
+@pytest.mark.parametrize("window", [1, 7, 64, 70])
+def test_a_window(target, window):
+    lengths = [1, 0, 90] if target.interpreted else [1, 17, 0, 66, 203]
+    packing = ops.Packing(lengths, target.device)
+    assert_matches(
+        lambda qkv: ops.attention(qkv, packing, dropout=0.1, window=window),
+        lambda qkv: formula(qkv, lengths, 0.1, window),
+        [target.randn(sum(lengths), 3, 1 if target.interpreted else 2, 26)],
+    )
+
+
+def test_with_a_window_of_0_a_query_gets_its_own_value(target):
+    qkv = target.randn(40, 3, 1, 8)
+    out = ops.attention(qkv, ops.Packing([3, 37], target.device), window=0)
+    torch.testing.assert_close(out, qkv[:, 2])
+
+
+def test_a_window_skips_the_blocks_outside_it(target):
+    """Were such a block computed and then masked, its values' NaN would spread."""
+    if target.backend == "reference":
+        pytest.skip("the reference holds all the scores")
+    qkv = target.randn(300, 3, 1, 8)
+    qkv[-1, 2] = torch.nan
+    out = ops.attention(qkv.requires_grad_(), ops.Packing([300], target.device), window=5)
+    out.backward(torch.ones_like(out))
+    assert out[:192].isfinite().all() and qkv.grad[:128].isfinite().all() and out[-1].isnan().all()
+
+
+@pytest.mark.parametrize(("window", "spare"), [(None, 0), (None, 6), (9, 0)])
+def test_a_bias_and_its_gradient(target, window, spare):
+    lengths = [1, 0, 40] if target.interpreted else [1, 17, 0, 33, 70]
+    packing = ops.Packing(lengths, target.device)
+    assert_matches(
+        lambda qkv, bias: ops.attention(qkv, packing, dropout=0.1, window=window, bias=bias),
+        lambda qkv, bias: formula(qkv, lengths, 0.1, window, bias),
+        [target.randn(sum(lengths), 3, 2, 26), target.randn(2 * max(lengths) - 1 + spare, 2).T],
+    )
+
+
+def test_torchs_kernel_takes_a_window_and_a_bias(monkeypatch):
+    monkeypatch.setenv("MINBERT_BACKEND", "torch")
+    lengths = [3, 0, 30]
+    assert_matches(
+        lambda qkv, bias: ops.attention(qkv, ops.Packing(lengths), window=4, bias=bias),
+        lambda qkv, bias: formula(qkv, lengths, 0.0, 4, bias),
+        [torch.randn(33, 3, 2, 8), torch.randn(2, 59)],
+    )
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
@@ -82,6 +137,10 @@ def test_no_tokens(target, lengths):
         ((4, 2, 2, 8), {}, r"\[tokens, 3, heads, head_size\]"),
         ((4, 3, 2, 129), {}, "from 1 to 128; got 129"),
         ((5, 3, 2, 8), {}, "has 4 tokens, but qkv has 5"),
+        ((4, 3, 2, 8), {"window": -1}, "window cannot be negative"),
+        ((4, 3, 2, 8), {"bias": torch.zeros(2, 3)}, "2, an odd number from 5 up"),
+        ((4, 3, 2, 8), {"bias": torch.zeros(2, 6)}, "2, an odd number from 5 up"),
+        ((4, 3, 2, 8), {"bias": torch.zeros(1, 5)}, "2, an odd number from 5 up"),
         ((4, 3, 2, 8), {"dropout": 1.5}, "dropout must be from 0 to 1"),
     ],
 )

@@ -5,7 +5,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import minbert_fast
 from minbert_fast import ops
 from minbert_fast.errors import FallbackWarning, InputError
-from minbert_fast.ops import _attention, _embedding, _gelu, _layer_norm, backend, native
+from minbert_fast.ops import (
+    _activation,
+    _attention,
+    _embedding,
+    _layer_norm,
+    _rotary,
+    backend,
+    native,
+)
 
 CPU = torch.device("cpu")
 
@@ -87,7 +95,7 @@ def test_the_ops_trace_as_one_graph():
 def test_a_dispatch_mode_sees_the_registered_op():
     x, other = torch.randn(2, 3, 4)
     traced = make_fx(ops.bias_gelu)(x, x[0])
-    assert "minbert.bias_gelu" in traced.code
+    assert "minbert.bias_activation" in traced.code
     assert torch.equal(traced(other, other[0]), ops.bias_gelu(other, other[0]))
 
 
@@ -107,15 +115,21 @@ def test_the_ops_are_registered_correctly():
     norm, options = (leaf(8), leaf(8)), (seed, 1e-5, 0.1, "cpu")
     x, vector, offsets = torch.randn(6, 8), torch.randn(8), torch.tensor([0, 2, 6])
     qkv = torch.randn(6, 3, 2, 8)
-    out, stats = _attention._forward(qkv, offsets, 4, 0.1, seed, "cpu")
+    out, stats = _attention._forward(qkv, offsets, 4, 0.1, seed, "cpu", None, None)
+    bias, angles = torch.randn(2, 7), torch.randn(6, 4)
     for op, arguments in [
-        (_attention._backward, (out, qkv, out, stats, offsets, seed, 4, 0.1, "cpu")),
-        (_gelu._backward, (x, x, vector, "cpu")),
+        (_attention._backward, (out, qkv, None, out, stats, offsets, seed, 4, 0.1, "cpu", None)),
+        (_attention._backward, (out, qkv, bias, out, stats, offsets, seed, 4, 0.1, "cpu", 1)),
+        (_activation._backward, (x, x, vector, "gelu", "cpu")),
+        (_activation._gate_backward, (angles, x, seed, "relu", 0.1, "cpu")),
         (_layer_norm._backward, (x, x, vector, x, vector, *options)),
         (_embedding._backward, (x, [x] * 3, vector, ids, *options)),
         (_embedding._table_gradient, (x, ids[0], x, 0)),
-        (_attention._forward, (leaf(6, 3, 2, 8), offsets, 4, 0.1, seed, "cpu")),
-        (_gelu._forward, (leaf(6, 8), leaf(8), "cpu")),
+        (_attention._forward, (leaf(6, 3, 2, 8), offsets, 4, 0.1, seed, "cpu", None, None)),
+        (_attention._forward, (leaf(6, 3, 2, 8), offsets, 4, 0.1, seed, "cpu", 1, leaf(2, 7))),
+        (_rotary._turn, (leaf(6, 3, 2, 8), angles, angles, 1.0, "cpu")),
+        (_activation._forward, (leaf(6, 8), leaf(8), "gelu", "cpu")),
+        (_activation._gate_forward, (leaf(6, 8), seed, "gelu", 0.1, "cpu")),
         (_layer_norm._forward, (leaf(6, 8), leaf(8), leaf(6, 8), *norm, *options)),
         (_embedding._forward, (*(leaf(4, 8) for _ in ids), *norm, ids, *options, [0, -1, -1])),
     ]:

@@ -12,9 +12,10 @@ import pytest
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     f"{op}.{direction}"
-    for op in ("attention", "embedding", "gelu", "layer_norm")
+    for op in ("attention", "embedding", "activation", "layer_norm")
     for direction in ("_forward", "_backward")
-} | {"adamw._step"}
+} | {"adamw._step", "rotary._turn", "attention._bias_backward"}
+KERNELS |= {"activation._gate_forward", "activation._gate_backward"}
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", SHARED_MEMORY)]
 
@@ -42,7 +43,7 @@ def test_every_kernel_compiles_within_shared_memory(compiled, architecture):
 
 def test_nothing_spills_at_bert_bases_sizes(compiled, architecture):
     kernels = [each for each in compiled[architecture] if each["size"] in (64, 768)]
-    assert sum(each["size"] == 64 for each in kernels) == (12 if architecture >= 80 else 0)
+    assert sum(each["size"] == 64 for each in kernels) == (42 if architecture >= 80 else 0)
     assert not [each for each in kernels if each["spilled"]]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from minbert_fast.errors import FallbackWarning
 from minbert_fast.ops import int8
-from minbert_fast.ops._gelu import bias_gelu
+from minbert_fast.ops._activation import bias_gelu
 from minbert_fast.ops._linear import feed_forward, linear
 from minbert_fast.ops.cpu import units
 from minbert_fast.ops.cpu.product import Operand, multiply

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minbert_fast import ops
-from tests.ops import test_attention, test_gelu, test_layer_norm
+from tests.ops import test_activation, test_attention, test_layer_norm
 from tests.ops.oracle import assert_matches
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_70000_rows(target):
     head, tail, weight, bias = (target.randn(*s) for s in ([69_990, 16], [10, 16], [16], [16]))
     for kernel, formula, vectors in [
         (ops.layer_norm, test_layer_norm.formula, (weight, bias)),
-        (ops.bias_gelu, test_gelu.formula, (bias,)),
+        (ops.bias_gelu, test_activation.formula, (bias,)),
     ]:
         check_end(
             lambda x, kernel=kernel, vectors=vectors: kernel(x, *vectors),

@@ -36,6 +36,11 @@ def test_alone(target, shape):
     assert_matches(ops.layer_norm, formula, inputs)
 
 
+def test_without_a_bias(target):
+    kernel, plain = partial(ops.layer_norm, bias=None), partial(formula, bias=0)
+    assert_matches(kernel, plain, [target.randn(17, 26), target.randn(26)])
+
+
 @pytest.mark.parametrize("rate", [0.0, 0.1])
 @pytest.mark.parametrize("shape", [*SHAPES, (2, 3, 40)])
 def test_fused(target, shape, rate):

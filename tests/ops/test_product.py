@@ -110,7 +110,7 @@ def test_the_ops_are_registered_correctly(precision):
     grad, plain = torch.randn(6, 12).to(precision), [weight.detach() for weight in weights]
     for op, arguments in [
         (_linear._forward, (x, precision, True, integers(12), *weights)),
-        (_linear._backward, (grad, x.detach(), plain, FP32, precision, x.detach())),
-        (_linear._backward, (grad, None, plain, None, precision, None)),
+        (_linear.gradients, (grad, x.detach(), plain, FP32, precision, x.detach())),
+        (_linear.gradients, (grad, None, plain, None, precision, None)),
     ]:
         assert set(torch.library.opcheck(op.registered, arguments).values()) == {"SUCCESS"}

@@ -32,9 +32,15 @@ class Plain(nn.Module):
         self.bert.load_state_dict(job.model.bert.state_dict())
 
     def rate_scales(self, decay):
-        (layers,) = (each for each in self.bert.modules() if isinstance(each, nn.ModuleList))
-        downwards = [*reversed(layers), self.bert.embeddings]
-        return {p: decay**n for n, part in enumerate(downwards, 1) for p in part.parameters()}
+        layers = next(each for each in self.bert.modules() if isinstance(each, nn.ModuleList))
+        depths = dict.fromkeys(self.bert.parameters(), len(layers) + 1)
+        for name, depth in (("pooler", 0), ("final_norm", 1), ("LayerNorm", 1)):
+            depths |= dict.fromkeys(
+                (getattr(self.bert, name, None) or nn.Identity()).parameters(), depth
+            )
+        for depth, layer in enumerate(reversed(layers), 1):
+            depths |= dict.fromkeys(layer.parameters(), depth)
+        return {param: decay**depth for param, depth in depths.items()}
 
     def pool(self, pooling, *texts):
         inputs = self.job.tokeniser.tokenizer(*texts, padding=True, return_tensors="pt")

@@ -157,7 +157,7 @@ def test_an_unusable_model_gets_one_line(run, command, tmp_path):
     model = shutil.copytree(run.model, tmp_path / "model", ignore=shutil.ignore_patterns("token*"))
     assert_refused(command(f"--model={model}"), "has no tokenizer files")
     transformers.GPT2Config().save_pretrained(model)
-    assert_refused(command(f"--model={model}"), "it is a gpt2, not a BERT")
+    assert_refused(command(f"--model={model}"), "it is a gpt2, not a text encoder")
 
 
 def test_roberta_trains_as_in_plain_pytorch(run, tiny_roberta):

@@ -23,7 +23,7 @@ from minbert_fast.model.stock import IDENTITY, write_sentence_model
 # A stock classifier puts a layer and tanh between [CLS] and its output. For a head that has none,
 # the layer scales by this: tanh then changes no more than fp32 rounds, and the weights fit in fp16.
 _SHRINK = 2.0**-12
-_ACTIVATIONS = {"gelu": nn.GELU, "tanh": nn.Tanh}
+_ACTIVATIONS = {"gelu": nn.GELU, "tanh": nn.Tanh, "relu": nn.ReLU}
 _EXAMPLE = {False: '"A fine film."', True: '("How do I swim?", "How can I learn to swim?")'}
 # By the type of the classes, as NumPy's letter for it.
 _READ_LABEL = {
@@ -46,14 +46,22 @@ def exporter(saved: Saved, spec: PooledHead) -> Exporter:
         )
     if spec.separate:
         return partial(_write_bi_encoder, saved, spec)
-    is_bare = spec.pooling in ("cls", "pooler") and not spec.hidden
-    is_stock = spec.pooling == "cls" and head.is_stock
-    if (is_bare or is_stock) and saved.model.family.has_tanh_classifier:
-        return partial(_write_classifier, saved, spec)
+    family, config = saved.model.family, copy.deepcopy(saved.model.bert.config)
+    family.set_classifier(config, spec.pooling)
+    stock = family.classifier(config)
+    is_bare = stock == ("cls", "tanh") and spec.pooling in ("cls", "pooler") and not spec.hidden
+    has_one_layer = tuple(spec.hidden) == (config.hidden_size,)
+    if is_bare or (has_one_layer and stock == (spec.pooling, spec.activation)):
+        return partial(_write_classifier, saved, spec, config)
+    if spec.hidden and spec.activation not in _ACTIVATIONS:
+        raise InputError(
+            f"{task} has no stock form: only ModernBERT's classifier has {spec.activation}, after "
+            "one hidden layer and the pooling cls or mean"
+        )
     return partial(_write_stack, saved, spec)
 
 
-def _write_classifier(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
+def _write_classifier(saved: Saved, spec: PooledHead, config: Any, folder: Path, name: str) -> str:
     bert, loss = saved.model.bert, spec.build_loss()
     head: Any = saved.model.heads[spec.task.name]
     weight, bias = _output_layer(head, spec)
@@ -65,7 +73,6 @@ def _write_classifier(saved: Saved, spec: PooledHead, folder: Path, name: str) -
         width = weight.shape[1]
         pooler = {"weight": _SHRINK * torch.eye(width), "bias": torch.zeros(width)}
         weight = weight / _SHRINK
-    config = copy.deepcopy(bert.config)
     labels = ["score"] if loss.reads_a_score else loss.labels.names
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: index for index, label in enumerate(labels)}
@@ -76,8 +83,9 @@ def _write_classifier(saved: Saved, spec: PooledHead, folder: Path, name: str) -
         config.threshold_in_bias = spec.threshold
     with torch.random.fork_rng([]):
         stock = transformers.AutoModelForSequenceClassification.from_config(config)
-    for part in saved.model.family.parts:
-        getattr(stock.base_model, part).load_state_dict(getattr(bert, part).state_dict())
+    for part, module in stock.base_model.named_children():
+        if part in saved.model.family.parts:
+            module.load_state_dict(getattr(bert, part).state_dict())
     hidden, last = saved.model.family.classifier_layers(stock)
     hidden.load_state_dict(pooler)
     last.load_state_dict({"weight": weight, "bias": bias})

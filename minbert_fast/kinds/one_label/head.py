@@ -12,6 +12,7 @@ from minbert_fast.data.long_texts import Text
 from minbert_fast.data.spellings import quoted
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import join
+from minbert_fast.families.views import Encoder
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, Fit, Frozen, HeadSpec
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
@@ -61,7 +62,8 @@ class PooledHead(HeadSpec):
     @classmethod
     def automatic(cls, task: Task, choices: Choices, examples: int) -> dict[str, Any]:
         spec, has_own_pooling = cls.chosen(task, choices), choices.has_sentence_modules
-        if spec.head not in ("linear", "cross-encoder") or choices.pooling not in (None, "cls"):
+        stock, is_single = choices.classifier, spec.head in ("linear", "cross-encoder")
+        if not is_single or choices.pooling not in (None, "cls", stock.pooling):
             return {}
         if has_own_pooling and not choices.pooling:
             if not task.is_pair:
@@ -71,7 +73,10 @@ class PooledHead(HeadSpec):
             if suits_a_cosine and not choices.head and not choices.hidden:
                 return {"head": "scaled-cosine"}
         # The layers of transformers' classifiers.
-        return {} if choices.hidden else {"hidden_layers": 1, "hidden_activation": "tanh"}
+        layers = (
+            {} if choices.hidden else {"hidden_layers": 1, "hidden_activation": stock.activation}
+        )
+        return layers if stock.pooling == "cls" else layers | {"pooling": stock.pooling}
 
     def frozen_fit(self, is_untrained: bool) -> Fit | None:
         # A user's own may not end in its output layer.
@@ -176,7 +181,9 @@ class PooledHead(HeadSpec):
         # A user's own may hold a state, or branch on a value.
         if not (is_built_in(type(head)) and is_built_in(type(loss))):
             return None
-        vectors = pooled(model.encoder, join(batch.inputs), model.pooling(self.pooling))
+        if not isinstance(encoder := model.encoder, Encoder):
+            return None
+        vectors = pooled(encoder, join(batch.inputs), model.pooling(self.pooling))
         sides = len(batch.inputs)
 
         def compute(numbers: Tensor, targets: Tensor) -> Tensor:

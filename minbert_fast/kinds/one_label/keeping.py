@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.data.spellings import number, quoted
+from minbert_fast.families import of_config
 from minbert_fast.kinds.head import Fit, Frozen
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.one_label import fitting
@@ -86,22 +87,24 @@ class Kept:
         return {**earlier, "output.weight": layer[:, :-1], "output.bias": layer[:, -1]}
 
 
-def stock_head(config: Mapping[str, Any], task: Task) -> PooledHead:
-    """A transformers classifier's head, from its config.json, as it would serve that task."""
-    if config.get("problem_type") == "multi_label_classification":
+def stock_head(config: Any, task: Task) -> PooledHead:
+    """A transformers classifier's head, from its config, as it would serve that task."""
+    if (stock := of_config(config).classifier(config)) is None:
+        raise Unsuited("its layers have a form that no head of ours has")
+    if config.problem_type == "multi_label_classification":
         raise Unsuited("it gives several labels to a text")
-    by_id = config.get("id2label") or {x: f"LABEL_{x}" for x in range(config.get("num_labels", 2))}
-    names = tuple(str(by_id[key]) for key in sorted(by_id, key=int))
+    names = tuple(str(config.id2label[key]) for key in sorted(config.id2label))
     labels: Labels = Classes("", names)
     loss = "cross-entropy"
     if len(names) == 1 and isinstance(task.kind, Score):
         labels, loss = Score(""), "squared-error"
-    elif len(names) == 1 and config.get("problem_type") == "regression":
+    elif len(names) == 1 and config.problem_type == "regression":
         raise Unsuited("it gives a score")
     elif len(names) == 1:  # A reranker's logit.
         labels, loss = Classes("", ("LABEL_0", "LABEL_1")), "binary-cross-entropy"
-    head, hidden = "cross-encoder" if task.is_pair else "linear", (config["hidden_size"],)
-    return PooledHead(replace(task, kind=labels), head, "cls", loss, hidden, activation="tanh")
+    head, hidden = "cross-encoder" if task.is_pair else "linear", (config.hidden_size,)
+    known = replace(task, kind=labels)
+    return PooledHead(known, head, stock.pooling, loss, hidden, activation=stock.activation)
 
 
 def keep(

@@ -9,7 +9,7 @@ def forward(
     x_bias: Tensor | None,
     residual: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     eps: float,
     rate: float,
     seed: Tensor | None,

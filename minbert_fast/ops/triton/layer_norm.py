@@ -23,7 +23,7 @@ def forward(
     x_bias: Tensor | None,
     residual: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     eps: float,
     rate: float,
     seed: Tensor | None,
@@ -80,9 +80,9 @@ def _forward(
         x += load_float(XBias + columns, columns < width)
         x = drop(x, rows, columns, Seed, threshold, keep_scale) + load_float(Residual + at, inside)
     normalised, _ = normalise(x, rows < count, inside, width, eps)
-    weight = load_float(Weight + columns, columns < width)
-    bias = load_float(Bias + columns, columns < width)
-    out = normalised * weight + bias
+    out = normalised * load_float(Weight + columns, columns < width)
+    if Bias is not None:
+        out += load_float(Bias + columns, columns < width)
     tl.store(Out + at, out, mask=inside)
     if Copy is not None:
         tl.store(Copy + at, out, mask=inside)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.errors import first_line
-from minbert_fast.ops import _embedding, _gelu, _layer_norm, backend
+from minbert_fast.ops import _activation, _embedding, _layer_norm, backend
 
 _ROWS, _WIDTH, _EPS, _RATE = 11, 96, 1e-5, 0.1
 _TOLERANCE = 1e-4  # Of a result's norm. fp32's rounding is a thousandth of that.
@@ -59,7 +59,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, list[Tensor], Tensor, Te
     (x, residual, _), (x_bias, weight, bias) = tables, vectors
     ids = torch.randint(_ROWS, (3, _ROWS), generator=rng, device="cpu").to(device)
     seed = torch.tensor(1, device=device)
-    yield "GELU", [x, bias], _gelu._forward(x, bias, name), _gelu.reference(x, bias)
+    actual = _activation._forward(x, bias, "gelu", name)
+    yield "GELU", [x, bias], actual, _activation.reference(x, bias)
     inputs = [x, x_bias, residual, weight, bias]
     actual = _layer_norm._forward(*inputs, seed, _EPS, _RATE, name)
     yield "LayerNorm", inputs, actual, _layer_norm._fused_reference(_EPS, _RATE, seed, *inputs)

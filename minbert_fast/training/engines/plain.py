@@ -71,7 +71,7 @@ class PlainEngine(Engine):
         self.state = State.unshared(self._optimizer, self._trainable)
         self._replayer = Replayer.if_possible(model, self._optimizer, terms, setup)
         self._gate = optimizing.Gate(self._optimizer)
-        self._words = model.encoder.embeddings.words
+        self._words = model.encoder.words
         self._words.sparse = device.type == "cpu" and isinstance(self._optimizer, FusedAdamW)
         self._loss_scale = _LossScale() if setup.precision == "fp16" else None
         self._writer = None

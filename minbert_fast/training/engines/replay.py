@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minbert_fast.encoder.graphs import kernel_reason
 from minbert_fast.errors import warn_fallback
+from minbert_fast.families import view
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.optim import tables
@@ -51,7 +52,7 @@ class Replayer:
     def if_possible(
         cls, model: MultitaskModel, optimizer: torch.optim.Optimizer, terms: Terms, setup: Setup
     ) -> Self | None:
-        if not getattr(model.bert, "graph_replay", False) or model.encoder.recomputes:
+        if not getattr(model.bert, "graph_replay", False) or view(model.bert).recomputes:
             return None
         if kernel_reason(model.device, PRECISIONS[setup.precision]):
             return None  # As for activation checkpointing, the encoder says why.

@@ -11,7 +11,14 @@ from minbert_fast.training.engines.engine import Setup
 # No weight depends on these. Data is compared by content.
 _FREE_SETTINGS = {
     *("data", "checkpoint_every", "keep_checkpoints", "eval_every", "curve_examples", "reported"),
-    *("activation_checkpointing", "graph_replay", "stages", "tasks", "precision"),
+    *(
+        "activation_checkpointing",
+        "graph_replay",
+        "stages",
+        "tasks",
+        "precision",
+        "trust_remote_code",
+    ),
 }
 _FREE_IN_A_TASK = {
     *("train", "dev", "text", "label", "no_header", "encoding", "ignore_label", "max_dev_examples"),

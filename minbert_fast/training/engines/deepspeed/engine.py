@@ -91,11 +91,16 @@ class DeepSpeedEngine(Engine):
         borrowed = self._loan.borrowed
         self._trainable, self._optimizer = optimizing.start_optimizer(borrowed, terms, setup)
         self._gate = optimizing.Gate(self._optimizer)
+        buffers = {name: x.data for name, x in borrowed.bert.named_buffers()}
         self._engine, *_ = deepspeed.initialize(
             model=borrowed,
             optimizer=self._optimizer,
             config=setup.for_stage(terms.lr, terms.warmup, len(terms.steps)),
         )
+        # DeepSpeed rounds buffers too, which would change the angles of rotary positions.
+        for name, buffer in buffers.items():
+            if name.endswith("inv_freq"):
+                borrowed.bert.get_buffer(name).data = buffer
         self._engine.global_samples = terms.steps.start * terms.batch_size
         # At the lowest scale it would raise a bare Exception, before the trainer's own limit.
         internals.loss_scale_state(self._engine).update(raise_error_at_min_scale=False)
@@ -107,7 +112,7 @@ class DeepSpeedEngine(Engine):
         self._short = None if setup.bars_short_step else ShortStep(self._engine, self._gate, ranks)
         # Then AdamW gets each gradient just as the backward pass wrote it.
         self._reduces_nothing = self._short is not None and ranks.count == 1
-        words = borrowed.encoder.embeddings.words
+        words = borrowed.encoder.words
         words.sparse = self._reduces_nothing and ranks.device.type == "cpu"
 
     def step(self, shares: Sequence[Share], modules: set[str], lr: float) -> StepResult:

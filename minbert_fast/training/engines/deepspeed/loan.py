@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from minbert_fast.families.views import HOLDERS
+from minbert_fast.encoder.grouped import IN_ONE_CALL
+from minbert_fast.families.views import HOLDERS, Opaque
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.training.engines.deepspeed import internals
 from minbert_fast.training.engines.state import Named
@@ -52,7 +54,7 @@ class Loan:
 
 
 class _Holder(nn.Module):
-    def forward(self, *inputs: Tensor, function: Callable[..., Tensor]) -> Tensor:
+    def forward(self, *inputs: Tensor, function: Callable[..., Any]) -> Any:
         return function(*inputs)
 
 
@@ -60,6 +62,9 @@ def _gather_a_layer_at_a_time(model: MultitaskModel, device: torch.device) -> No
     """Stage 3 gathers weights for as long as their module's call lasts. The packed path calls none
     of the encoder's modules, so each layer gets a stand-in to call."""
     zero, encoder = internals.import_deepspeed(device.type).zero, model.encoder
+    if isinstance(encoder, Opaque):
+        setattr(model.bert, IN_ONE_CALL, True)
+        return
     holders = [_Holder() for _ in range(1 + len(encoder.layers))]
     for param, depth in encoder.depths().items():
         zero.register_external_parameter(holders[-depth], param)
