@@ -31,6 +31,9 @@ _ENCODERS = (
     "FacebookAI/roberta-base",
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "distilbert/distilbert-base-uncased",
+    "sentence-transformers/all-mpnet-base-v2",
+    "answerdotai/ModernBERT-base",
 )
 _BATCH_SIZE = 32
 _SEEDS = (0, 1, 2)
@@ -41,19 +44,23 @@ _Data = Annotated[Path, Option(metavar="DIR", exists=True, help="SST-5, Quora an
 
 
 @app.command()
-def gradients(data: _Data, batches: int = 10) -> None:
+def gradients(
+    data: _Data,
+    batches: int = 10,
+    model: Annotated[list[str] | None, Option(help="Repeatable. Default: seven.")] = None,
+) -> None:
     """The error of int8's gradient against fp32's, on batches of SST with the same dropout."""
     rows, table = _read(data, "sst", "train"), csv.writer(sys.stdout, lineterminator="\n")
     table.writerow(["Model", "Median", "Least", "Most"])
-    for name in _ENCODERS:
+    for name in model or _ENCODERS:
         torch.manual_seed(0)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=5)
+        stock = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=5)
         errors = []
         for start in range(0, batches * _BATCH_SIZE, _BATCH_SIZE):
             batch = rows[start : start + _BATCH_SIZE]
             inputs = _tokenised(tokenizer, "sst", batch) | {"labels": _labels("sst", batch).long()}
-            exact, ours = (_gradient(model, inputs, each, start) for each in ("auto", "int8"))
+            exact, ours = (_gradient(stock, inputs, each, start) for each in ("auto", "int8"))
             errors.append(float(ours.sub_(exact).norm() / exact.norm()))
         table.writerow([name.partition("/")[2], *(f"{f(errors):.1%}" for f in (median, min, max))])
 

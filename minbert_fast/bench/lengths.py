@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+LONG = "1,000 to 4,000 tokens"
 # Of each training set, in bert-base-uncased's tokens. A Quora example is both of its questions.
 _PERCENTS = (0, 1, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 98, 99, 99.5, 99.8, 99.95)
 _PERCENTILES = {
@@ -13,6 +14,7 @@ _PERCENTILES = {
         *(21, 58, 84, 113, 151, 169, 186, 205, 231),
         *(261, 305, 361, 399, 445, 467, 484, 503, 508),
     ),
+    LONG: tuple(1000 + 30 * percent for percent in _PERCENTS),  # Evenly spread.
 }
 _BATCHES_SORTED_TOGETHER = 50  # As in transformers' LengthGroupedSampler.
 _CANDIDATES = 2000

@@ -1,6 +1,6 @@
 """Whole steps: one plain loop, around our BertModel and FusedAdamW or around the stock ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from minbert_fast.bench.case import Case, Contender, Setup, Work
 from minbert_fast.bench.lengths import CFIMDB, SST, Workload
 from minbert_fast.encoder.model import BertModel
-from minbert_fast.encoder.switch import accelerate
+from minbert_fast.encoder.switch import accelerate, is_packed
 from minbert_fast.optim.adamw import FusedAdamW
 from minbert_fast.process import keep_freed_memory
 
@@ -23,17 +23,19 @@ _GROUPED = Workload("SST", 32, grouped=True)
 _TRAINING = {SST: 2, Workload("SST", 8): 4, _GROUPED: 3, CFIMDB: 1}
 _INFERENCE = {SST: 2, _GROUPED: 3, CFIMDB: 1}
 _MULTILINGUAL_MINILM = {"vocab_size": 250_037, "hidden_size": 384, "intermediate_size": 1536}
-_CLASSES, _LR, _MAX_NORM = 5, 1e-5, 1.0
+CLASSES, _LR, _MAX_NORM = 5, 1e-5, 1.0
 
 
 class Loop:
-    """Classifies each batch from its pooled output, and learns from it if the model is training."""
+    """Classifies each batch, and learns from it if the model is training."""
 
     def __init__(self, setup: Setup, lengths: np.ndarray, bert: Any) -> None:
         self._setup, self.bert, config = setup, bert.to(setup.device), bert.config
-        self._head = nn.Linear(config.hidden_size, _CLASSES, device=setup.device)
+        is_bare = bert.base_model is bert  # Or else it is a stock classifier.
+        self._head = nn.Linear(config.hidden_size, CLASSES) if is_bare else nn.Identity()
+        self._head.to(setup.device)
         self._params = [*bert.parameters(), *self._head.parameters()]
-        self._is_ours = isinstance(bert, BertModel)
+        self._is_ours = is_packed(bert.base_model)
         self._optimizer = (
             FusedAdamW(self._params, _LR, max_grad_norm=_MAX_NORM)
             if self._is_ours
@@ -44,7 +46,7 @@ class Loop:
         for batch in torch.from_numpy(lengths):
             mask = torch.arange(int(batch.max())) < batch[:, None]
             ids = torch.randint(1, config.vocab_size, mask.shape) * mask
-            labels = torch.randint(_CLASSES, batch.shape)
+            labels = torch.randint(CLASSES, batch.shape)
             # Each model gets its mask where it reads it.
             mask = mask if self._is_ours else mask.to(setup.device)
             self._batches.append((ids.to(setup.device), mask, labels.to(setup.device)))
@@ -76,7 +78,8 @@ class Loop:
 
     def _loss(self, ids: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
         with torch.set_grad_enabled(self.bert.training), self._setup.autocast():
-            return F.cross_entropy(self._head(self.bert(ids, mask).pooler_output), labels)
+            pooled_or_logits = self.bert(ids, mask)[-1]
+            return F.cross_entropy(self._head(pooled_or_logits), labels)
 
 
 def cases(setup: Setup) -> Iterator[Case]:
@@ -145,6 +148,18 @@ def _stock(
     training: bool,
     sizes: Mapping[str, int] | None,
     attention: str = "sdpa",
+    **options: bool,
+) -> Work:
+    config = setup.model_config(**sizes or {}, attn_implementation=attention)
+    return stock_loop(
+        setup, lengths, lambda: transformers.BertModel(config).train(training), **options
+    )
+
+
+def stock_loop(
+    setup: Setup,
+    lengths: np.ndarray,
+    build: Callable[[], Any],
     compiled: bool = False,
     keeps_memory: bool = False,
 ) -> Work:
@@ -152,10 +167,10 @@ def _stock(
         setup.require_time_to_compile()
     if keeps_memory or compiled:
         keep_freed_memory()
-    bert = transformers.BertModel(setup.model_config(**sizes or {}, attn_implementation=attention))
+    model = build()
     if compiled:
-        bert.compile(dynamic=True, mode="reduce-overhead" if setup.device.type == "cuda" else None)
-    return Loop(setup, lengths, bert.train(training))
+        model.compile(dynamic=True, mode="reduce-overhead" if setup.device.type == "cuda" else None)
+    return Loop(setup, lengths, model)
 
 
 def _forward_flops(config: Any, lengths: np.ndarray) -> float:

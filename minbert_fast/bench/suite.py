@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
-from minbert_fast.bench import engine, kernels, libraries, optimizers, steps, trainer
+from minbert_fast.bench import encoders, engine, kernels, libraries, optimizers, steps, trainer
 from minbert_fast.bench.case import Case, Setup
 from minbert_fast.bench.duel import MissingPeer, run_duel
 from minbert_fast.bench.lengths import SST
@@ -23,6 +23,8 @@ def choose_cases(results: Results, only: str = "") -> list[Case]:
         modules.insert(2, trainer)
         if find_spec("deepspeed") is None:
             results.missing[f"{trainer.SUBJECT} under ZeRO"] = "not installed: deepspeed"
+    if setup.size != "quick" or encoders.SUBJECT in only.lower():  # They take half an hour.
+        modules.append(encoders)
     cases = [
         case
         for module in modules

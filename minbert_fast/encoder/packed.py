@@ -14,6 +14,7 @@ from minbert_fast.encoder import dense, embedding
 from minbert_fast.encoder.onlookers import Onlookers
 from minbert_fast.families.views import Attention, Branch, Encoder, Holder, Layer, rate_of
 from minbert_fast.ops._layer_norm import add_layer_norm_with_copy
+from minbert_fast.ops._residual import add_to_residual
 from minbert_fast.ops._rotary import rotary
 from minbert_fast.ops.distances import Distances
 from minbert_fast.ops.dropout import Drawn, draw_together
@@ -184,7 +185,7 @@ def _add_and_norm(
 
 
 def _add(x: Tensor, bias: Tensor | None, residual: Tensor, dropout: Drawn) -> Tensor:
-    return residual + F.dropout(x if bias is None else x + bias, dropout.rate)
+    return add_to_residual(residual, F.dropout(x if bias is None else x + bias, dropout.rate))
 
 
 def _normed(norm: nn.LayerNorm | None, x: Tensor) -> dense.Input:

@@ -58,12 +58,12 @@ def accelerate(
     if not found:
         raise InputError(f"cannot accelerate {_describe(model)}: it holds no {families.titles()}")
     for encoder, _ in found:
-        if _overrides_forward(encoder) and not _is_packed(encoder):
+        if _overrides_forward(encoder) and not is_packed(encoder):
             raise InputError(f"cannot accelerate {type(encoder).__name__}: it has its own forward")
         if precision == "int8":
             check_int8_runs(encoder.device)
     for encoder, holders in found:
-        if not _is_packed(encoder):
+        if not is_packed(encoder):
             if "forward" in vars(encoder):
                 warn_fallback(f"accelerate has no effect: {_describe(encoder)}.forward is wrapped")
             _switch(encoder)
@@ -138,7 +138,7 @@ def _is_switched(module: nn.Module) -> bool:
     return "_is_accelerated" in vars(type(module))
 
 
-def _is_packed(encoder: nn.Module) -> bool:
+def is_packed(encoder: nn.Module) -> bool:
     return _is_switched(encoder) or type(encoder).forward is BertModel.forward
 
 
@@ -209,9 +209,9 @@ def _telling_what_it_reads(original: Any, is_sentence_head: bool) -> Callable[..
     @wraps(original.forward, assigned=("__name__", "__doc__"))
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         encoder, reads = self.base_model, None
-        if _is_packed(encoder) and not structure.stays_shipped(original):
+        if is_packed(encoder) and not structure.stays_shipped(original):
             encoder.exact_padding = True
-        elif _is_packed(encoder):
+        elif is_packed(encoder):
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
             if is_sentence_head:
                 reads = family.first_token_readers(self)

@@ -48,7 +48,7 @@ def of_class(model_class: type) -> Family:
 
 def of_config(config: Any) -> Family:
     """Of the model that transformers' AutoModel builds from it."""
-    if getattr(config, RUNS_OWN_CODE, False):
+    if hasattr(config, RUNS_OWN_CODE):
         return Unlisted("a model that brings its own code")
     return FAMILIES.get(config.model_type) or Unlisted(config.model_type)
 

@@ -56,7 +56,8 @@ def save_model(
 def save_stock(model: Any, folder: Path) -> None:
     """As `save_pretrained`, which would import DeepSpeed."""
     config = copy.deepcopy(model.config)
-    if vars(config).pop(families.RUNS_OWN_CODE, False) and model.is_remote_code():
+    if hasattr(config, families.RUNS_OWN_CODE) and model.is_remote_code():
+        folder.mkdir(parents=True, exist_ok=True)
         custom_object_save(model, folder, config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.save_pretrained(folder)
@@ -86,7 +87,8 @@ def read_model(
             )
     # Building a head draws random weights, which must not move the caller's generator.
     with loading(folder), quietly(), torch.random.fork_rng([]):
-        bert, _ = load_encoder(folder, load_config(folder, trusts_code), use_safetensors=True)
+        config = load_config(folder, trusts_code)
+        bert, _ = load_encoder(folder, config, trusts_code, use_safetensors=True)
         tokenizer = load_tokenizer(folder, bert.config, trusts_code)
         sentence = load_sentence_modules(folder, tokenizer, bert.config)
         if sentence is None and any(x.vector_pooling == SENTENCE for x in specs.values()):

@@ -24,8 +24,11 @@ _PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementa
 
 def load_config(name: str | Path, trusts_code: bool = False) -> Any:
     stored = model_json(name, "config.json")
-    has_code = isinstance(stored, dict) and "AutoModel" in stored.get("auto_map", ())
-    if has_code and not trusts_code and stored.get("model_type") not in transformers.CONFIG_MAPPING:
+    stored = stored if isinstance(stored, dict) else {}  # transformers names the fault.
+    has_code = "AutoModel" in stored.get("auto_map", ())
+    is_unknown = has_code and stored.get("model_type") not in transformers.CONFIG_MAPPING
+    # A model that we trained with its own code says so, and no other code would be right for it.
+    if not trusts_code and (is_unknown or families.RUNS_OWN_CODE in stored):
         raise InputError(
             f"cannot use {name}: only its own code can run it; if you trust that code, give "
             f"{option('trust_remote_code', True)}"
@@ -37,8 +40,6 @@ def load_config(name: str | Path, trusts_code: bool = False) -> Any:
     config._attn_implementation = None  # The best that transformers ships for it.
     if has_code and trusts_code:
         setattr(config, families.RUNS_OWN_CODE, True)
-    else:
-        vars(config).pop(families.RUNS_OWN_CODE, None)
     if not _is_a_text_encoder(config):
         raise InputError(f"cannot use {name}: it is a {config.model_type}, not a text encoder")
     if getattr(config, "quantization_config", None):
@@ -65,14 +66,16 @@ def longest_sequence(config: Any) -> int:
     return families.of_config(config).longest_sequence(config)
 
 
-def load_encoder(name: str | Path, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+def load_encoder(
+    name: str | Path, config: Any, trusts_code: bool, **options: Any
+) -> tuple[Any, dict[str, Any]]:
     """In fp32, and with what transformers says of loading it."""
     encoder, info = load_whole(
         transformers.AutoModel.from_pretrained,
         name,
         config=config,
         dtype=torch.float32,
-        trust_remote_code=getattr(config, families.RUNS_OWN_CODE, False),
+        trust_remote_code=trusts_code,
         output_loading_info=True,
         **options,
     )

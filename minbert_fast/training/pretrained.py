@@ -52,7 +52,7 @@ def load_pretrained(settings: Settings, start: Start, notes: list[str]) -> Pretr
     torch.manual_seed(settings.seed)
     with loading(name):
         config = _checked_config(name, settings)
-        bert, info = load_encoder(name, config)
+        bert, info = load_encoder(name, config, settings.trust_remote_code)
         tokenizer = load_tokenizer(name, config, settings.trust_remote_code)
         try:
             sentence = load_sentence_modules(name, tokenizer, config) if start.keeps_parts else None

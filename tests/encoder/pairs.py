@@ -56,5 +56,22 @@ def assert_agree_at_full_size(ours, stock, inputs):
         torch.testing.assert_close(grads[name], expected, atol=1e-5 * scale, rtol=1e-3)
 
 
+def assert_as_near_to_float64_as_stock(ours, stock, inputs):
+    """For a model whose own fp32 results are further from exact than TOLERANCE. The rule is the
+    kernels': twice stock's error, plus a floor."""
+    found, rounded, exact = (
+        outputs | grads
+        for outputs, grads in (
+            results(x, inputs) for x in (ours, stock, copy.deepcopy(stock).double())
+        )
+    )
+    for name, wanted in exact.items():
+        if not name.endswith(".k.bias"):  # Its gradient is rounding noise alone.
+            floor = 4 * torch.finfo(torch.float32).eps * wanted.norm()
+            assert (found[name] - wanted).norm() <= 2 * (rounded[name] - wanted).norm() + floor, (
+                name
+            )
+
+
 def grads_of(model):
     return [param.grad for param in model.parameters()]

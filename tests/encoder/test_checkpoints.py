@@ -9,7 +9,11 @@ import transformers
 
 from minbert_fast import accelerate
 from tests import needs
-from tests.encoder.pairs import TOLERANCE, assert_agree_at_full_size
+from tests.encoder.pairs import (
+    TOLERANCE,
+    assert_agree_at_full_size,
+    assert_as_near_to_float64_as_stock,
+)
 from tests.models import BERT_BASE
 
 pytestmark = [
@@ -62,17 +66,24 @@ def test_a_tagger(packed_calls):
         "FacebookAI/roberta-base",
         "FacebookAI/xlm-roberta-base",
         DISTILBERT,
-        MPNET,
-        MODERNBERT,
     ],
 )
 def test_an_encoders_outputs_and_gradients(name, side):
     stock = downloaded(transformers.AutoModel.from_pretrained, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
-    # Far enough for ModernBERT's window, and for MPNet's last bucket.
-    longer = [" ".join(TEXTS * 7)] if name in (MPNET, MODERNBERT) else TEXTS[2:]
-    inputs = tokenizer(TEXTS, [*longer, *TEXTS[1::-1]], padding=True, return_tensors="pt")
+    inputs = tokenizer(TEXTS, TEXTS[::-1], padding=True, return_tensors="pt")
     assert_agree_at_full_size(accelerate(copy.deepcopy(stock)), stock, inputs)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("name", [MPNET, MODERNBERT])
+def test_past_the_window_and_the_last_bucket(name, side):
+    stock = downloaded(transformers.AutoModel.from_pretrained, name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    inputs = tokenizer([*TEXTS, " ".join(TEXTS * 7)], padding=True, return_tensors="pt")
+    assert inputs.input_ids.shape[1] > 130
+    assert_as_near_to_float64_as_stock(accelerate(copy.deepcopy(stock)), stock, inputs)
 
 
 @pytest.mark.large

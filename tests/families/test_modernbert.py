@@ -1,6 +1,5 @@
 """What only ModernBERT's config can ask for."""
 
-
 import pytest
 import torch
 from transformers.models.modernbert import modeling_modernbert

@@ -18,6 +18,7 @@ from tests.training.scenarios import MLM
 pytestmark = pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
 ROWS = [{"text": text, "label": int(label) % 3} for text, label in sample_rows("ids-sst-train.csv")]
 TEXTS = [row["text"] for row in ROWS[:9]]
+DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "type_vocab_size": 0}
 POOLINGS = {"minbert.tasks.sts.head": "cosine", "minbert.tasks.quora.pooling": "max"}
 
 
@@ -120,7 +121,7 @@ def test_a_batch_of_long_texts_is_split_and_gives_the_same_step(tiny_bert, tmp_p
 @pytest.mark.parametrize("model_type", ["mpnet", "modernbert", "deberta-v2"])
 def test_zero_3_on_two_ranks_equals_plain_pytorch(model_type, tiny_bert, tmp_path):
     """Each has weights outside its layers and its embeddings."""
-    config = {"relative_attention": True} if model_type == "deberta-v2" else {}
+    config = DEBERTA if model_type == "deberta-v2" else {}
     zero = {"zero_optimization.stage": 3, "zero_optimization.stage3_param_persistence_threshold": 0}
     run = run_from(model_type, tiny_bert, tmp_path, "", **config).but(EXACT | zero)
     done = launch(2, "train.py", *run.flags)

@@ -14,17 +14,16 @@ from typer.testing import CliRunner
 from minbert_fast import FallbackWarning, InputError, Predictor, train
 from minbert_fast.cli import app
 from minbert_fast.encoder import grouped
-from minbert_fast.families import RUNS_OWN_CODE
 from tests import needs
 from tests.families.models import run_from
-from tests.families.test_training import POOLINGS, ROWS, TEXTS
+from tests.families.test_training import DEBERTA, POOLINGS, ROWS, TEXTS
 from tests.training.jobs import EXACT
 from tests.training.plain import assert_trains_as_plain_pytorch
 from tests.training.scenarios import MLM
 
 pytestmark = pytest.mark.filterwarnings("ignore::minbert_fast.errors.FallbackWarning")
 MODELS = {
-    "deberta-v2": {"relative_attention": True, "type_vocab_size": 0},
+    "deberta-v2": DEBERTA,
     "albert": {},
     "bert": {"hidden_act": "silu"},
     "modernbert": {"hidden_activation": "silu"},
@@ -118,8 +117,7 @@ def with_own_code(tiny_bert, tmp_path, model_type):
     (folder / "own.py").write_text(OWN_CODE.format(witness=str(witness), model_type=model_type))
     config = json.loads((folder / "config.json").read_text())
     classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
-    # A config cannot vouch for itself.
-    config |= {"model_type": model_type, "auto_map": classes, RUNS_OWN_CODE: True}
+    config |= {"model_type": model_type, "auto_map": classes}
     (folder / "config.json").write_text(json.dumps(config))
     return folder, witness
 
