@@ -42,7 +42,7 @@ def check() -> Iterator[Verdict]:
         setup = replace(native, dtype=dtype)
         choice = backend.choose(setup.device, dtype)
         for name, describe in active_kernels(setup).items():
-            has_our_masks = name != "attention" or backend.has_attention_kernel(
+            has_our_masks = not name.startswith("attention") or backend.has_attention_kernel(
                 choice.name, setup.device
             )
             kernel = describe(setup, _LENGTHS, 0.1 if has_our_masks else 0.0)

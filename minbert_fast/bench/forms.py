@@ -14,7 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from minbert_fast import ops
 from minbert_fast.bench.case import Setup
+from minbert_fast.ops import _rotary
+from minbert_fast.ops._activation import gate
+from minbert_fast.ops._attention import in_one_sdpa_call
 from minbert_fast.ops._linear import linear
+from minbert_fast.ops.distances import Distances
 
 _EPS = 1e-12
 Function = Callable[..., Tensor]
@@ -90,6 +94,55 @@ def attention(setup: Setup, lengths: list[int], rate: float) -> Kernel:
             "flash-attn": Form(flash, needs_gpu=True),
         },
         flops=4 * config.hidden_size * sum(length**2 for length in lengths),
+    )
+
+
+def attention_by_distance(
+    setup: Setup, lengths: list[int], rate: float, window: int | None = None
+) -> Kernel:
+    """With ModernBERT's window, or else with a bias, as MPNet has."""
+    config, packing = setup.model_config(), ops.Packing(lengths, setup.device)
+    heads = config.num_attention_heads
+    inputs: list[tuple[Sequence[int], torch.dtype]]
+    inputs = [((packing.tokens, 3, heads, config.hidden_size // heads), setup.dtype)]
+    if window is None:
+        inputs.append(((heads, 2 * max(lengths) - 1), torch.float32))
+
+    def ours(qkv: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.attention(qkv, packing, dropout=rate, window=window, bias=bias)
+
+    def sdpa(qkv: Tensor, bias: Tensor | None = None) -> Tensor:
+        return in_one_sdpa_call(qkv, packing, rate, Distances(window, bias))
+
+    output_bytes = packing.tokens * config.hidden_size * setup.dtype.itemsize
+    return Kernel(inputs, output_bytes, Form(ours), {"SDPA, with the padding timed": Form(sdpa)})
+
+
+def rotary(setup: Setup, lengths: list[int], rate: float) -> Kernel:
+    config, rng = setup.model_config(), torch.Generator().manual_seed(0)
+    heads = config.num_attention_heads
+    shape = sum(lengths), 3, heads, config.hidden_size // heads
+    angles = torch.randn(shape[0], shape[3] // 2, generator=rng).to(setup.device)
+    turns = {"cosines": angles.cos(), "sines": angles.sin()}
+    return Kernel(
+        [(shape, setup.dtype)],
+        prod(shape) * setup.dtype.itemsize,
+        Form(partial(_rotary.rotary, **turns)),
+        _torch_forms(partial(_rotary.reference, **turns)),
+    )
+
+
+def gated_gelu(setup: Setup, lengths: list[int], rate: float) -> Kernel:
+    def eager(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, 1)
+        return F.dropout(F.gelu(a) * b, rate)
+
+    shape = sum(lengths), setup.model_config().intermediate_size
+    return Kernel(
+        [(shape, setup.dtype)],
+        prod(shape) // 2 * setup.dtype.itemsize,
+        Form(partial(gate, activation="gelu", dropout=rate)),
+        _torch_forms(eager),
     )
 
 
@@ -170,8 +223,12 @@ def product(setup: Setup, lengths: list[int], rate: float) -> Kernel:
     )
 
 
-KERNELS = {
+KERNELS: dict[str, Callable[[Setup, list[int], float], Kernel]] = {
     "attention": attention,
+    "attention with a window": partial(attention_by_distance, window=64),
+    "attention with a bias": attention_by_distance,
+    "rotary positions": rotary,
+    "gated GELU": gated_gelu,
     "dropout + add + LayerNorm": add_layer_norm,
     "bias + GELU": bias_gelu,
     "LayerNorm": layer_norm,

@@ -142,9 +142,6 @@ class ModernBert(Family):
         is_classifier = hasattr(sentence_head, "num_labels")
         return () if is_classifier and sentence_head.config.classifier_pooling == "cls" else None
 
-    def token_types(self, config: Any) -> int:
-        return 1
-
 
 def _used(module: Any) -> Any:
     return None if type(module) is nn.Identity else module

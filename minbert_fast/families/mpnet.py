@@ -77,9 +77,6 @@ class MPNet(Roberta):
     def position_origin(self, config: Any) -> int:
         return _ORIGIN
 
-    def token_types(self, config: Any) -> int:
-        return 1
-
     def default_positions(self, model: Any, given: Tensor) -> Tensor:
         if given.dim() == 3:
             return super().default_positions(model, given)

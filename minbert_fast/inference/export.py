@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from minbert_fast.errors import InputError
+from minbert_fast.families import RUNS_OWN_CODE
 from minbert_fast.inference.card import write_card
 from minbert_fast.kinds.head import HeadSpec
 from minbert_fast.model.saving import Saved
@@ -19,6 +20,8 @@ def export_task(saved: Saved[HeadSpec], task: str, folder: Path) -> str:
     with staged(folder.resolve()) as partial:
         path, name = (json.dumps(x, ensure_ascii=False) for x in (str(folder), partial.name))
         program = write(partial, path)
+        if hasattr(saved.model.bert.config, RUNS_OWN_CODE):
+            program = program.replace(f"({path})", f"({path}, trust_remote_code=True)")
         write_tokenizer(saved, partial)
         write_card(saved, task, partial, program.replace(path, name))  # It may be published.
         share_weights(partial)

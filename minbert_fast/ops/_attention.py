@@ -39,7 +39,7 @@ def attention(
         window = None
     distances = Distances(window, None if bias is None else widened(bias).contiguous())
     if packing.tokens and not backend.has_attention_kernel(name, qkv.device):
-        return _in_one_sdpa_call(qkv, packing, masks.rate_of(dropout), distances)
+        return in_one_sdpa_call(qkv, packing, masks.rate_of(dropout), distances)
     rate, seed = masks.drawn(dropout, qkv.device)
     if name in (backend.REFERENCE, backend.TORCH):
         return reference(qkv, packing, rate, seed, distances)
@@ -66,7 +66,7 @@ def _check(qkv: Tensor, packing: Packing, window: int | None, bias: Tensor | Non
         )
 
 
-def _in_one_sdpa_call(qkv: Tensor, packing: Packing, rate: float, distances: Distances) -> Tensor:
+def in_one_sdpa_call(qkv: Tensor, packing: Packing, rate: float, distances: Distances) -> Tensor:
     """Pads for this step alone, so the layer's matrix products still skip the padding."""
     slots, terms = packing.grid(qkv.dtype)
     sequences, length = len(packing), terms.shape[-1]

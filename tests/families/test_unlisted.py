@@ -152,6 +152,13 @@ def test_own_code_runs_when_asked_and_each_use_must_ask(
         stock = transformers.BertModel.from_pretrained(tiny_bert)(**inputs)[0].mean(1)
     np.testing.assert_allclose(done.predictor.embed(TEXTS[:1]), -stock, atol=1e-5)
 
+    exec(
+        done.predictor.export(tmp_path / "stock").replace('"A fine film."', "text"),
+        names := {"text": TEXTS[0]},
+    )
+    assert names["prediction"] == done.predictor.predict(TEXTS[:1])[0]
+    assert type(names["model"][0].auto_model).__name__ == "OwnModel"
+
     (file := tmp_path / "texts.csv").write_text("text\nA fine film.\n")
     command = ["predict", str(done.folder / "model"), str(file)]
     assert "give --trust-remote-code" in CliRunner().invoke(app, command).stderr
