@@ -23,14 +23,14 @@ def choose_cases(results: Results, only: str = "") -> list[Case]:
         modules.insert(2, trainer)
         if find_spec("deepspeed") is None:
             results.missing[f"{trainer.SUBJECT} under ZeRO"] = "not installed: deepspeed"
-    if setup.size != "quick" or encoders.SUBJECT in only.lower():  # They take half an hour.
-        modules.append(encoders)
     cases = [
         case
         for module in modules
         for case in module.cases(setup)
         if setup.size == "full" or case.workload in (SST, None)
     ]
+    if setup.size != "quick" or encoders.SUBJECT in only.lower():  # They take an hour.
+        cases += encoders.cases(setup)
     if chosen := [case for case in cases if only.lower() in str(case).lower()]:
         return chosen
     subjects = "; ".join(dict.fromkeys(case.subject for case in cases))
