@@ -79,10 +79,10 @@ CHANGES = {
         value_of(m), "weight", nn.Parameter(value_of(m).weight.detach().as_subclass(Compressed))
     ),
     "max_norm": lambda m: setattr(m.embeddings.word_embeddings, "max_norm", 0.1),
-    "NewGELUActivation": lambda m: setattr(
+    "QuickGELUActivation": lambda m: setattr(
         m.encoder.layer[0].intermediate,
         "intermediate_act_fn",
-        transformers.activations.NewGELUActivation(),
+        transformers.activations.QuickGELUActivation(),
     ),
     "attention is causal": lambda m: setattr(m.encoder.layer[1].attention.self, "is_causal", True),
     "its own scaling": lambda m: setattr(m.encoder.layer[0].attention.self, "scaling", 1.0),

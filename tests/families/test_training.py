@@ -15,7 +15,10 @@ from tests.training.jobs import EXACT, launch
 from tests.training.plain import assert_trains_as_plain_pytorch
 from tests.training.scenarios import MLM
 
-pytestmark = pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning"),
+]
 ROWS = [{"text": text, "label": int(label) % 3} for text, label in sample_rows("ids-sst-train.csv")]
 TEXTS = [row["text"] for row in ROWS[:9]]
 DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "type_vocab_size": 0}
@@ -41,7 +44,6 @@ def test_training_with_layer_wise_rates_equals_plain_pytorch(run):
     assert_trains_as_plain_pytorch(run.but(EXACT | settings).train())
 
 
-@pytest.mark.slow
 def test_masked_words_in_int8(run):
     run = run.but(MLM | {"minbert.precision": "int8"}).train()
     assert run.metrics["train"]["precision"] == "int8" and np.isfinite(run.logged("loss")).all()
@@ -117,7 +119,6 @@ def test_a_batch_of_long_texts_is_split_and_gives_the_same_step(tiny_bert, tmp_p
     assert max(sizes) <= 4 and sum(sizes) == 6 * 8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["mpnet", "modernbert", "deberta-v2"])
 def test_zero_3_on_two_ranks_equals_plain_pytorch(model_type, tiny_bert, tmp_path):
     """Each has weights outside its layers and its embeddings."""
@@ -129,7 +130,6 @@ def test_zero_3_on_two_ranks_equals_plain_pytorch(model_type, tiny_bert, tmp_pat
     assert_trains_as_plain_pytorch(run)
 
 
-@pytest.mark.slow
 def test_deepspeeds_bf16_leaves_the_rotary_frequencies_whole(tiny_bert, tmp_path, monkeypatch):
     from minbert_fast.encoder import embedding
 

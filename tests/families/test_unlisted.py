@@ -21,7 +21,10 @@ from tests.training.jobs import EXACT
 from tests.training.plain import assert_trains_as_plain_pytorch
 from tests.training.scenarios import MLM
 
-pytestmark = pytest.mark.filterwarnings("ignore::minbert_fast.errors.FallbackWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::minbert_fast.errors.FallbackWarning"),
+]
 MODELS = {
     "deberta-v2": DEBERTA,
     "albert": {},
@@ -133,7 +136,6 @@ def test_a_models_own_code_does_not_run_unasked(tiny_bert, tmp_path, capsys):
     assert not witness.exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["own-bert", "bert"])
 def test_own_code_runs_when_asked_and_each_use_must_ask(
     tiny_bert, tmp_path, monkeypatch, model_type
