@@ -12,7 +12,6 @@ from minbert_fast.bench.lengths import LONG, SST, Workload
 from minbert_fast.bench.steps import CLASSES, Loop, stock_loop
 from minbert_fast.encoder.switch import accelerate
 
-SUBJECT = "family"
 _MODERNBERT = {"model_type": "modernbert", "classifier_pooling": "mean"}
 # How each published model's config differs from transformers' defaults.
 _MODELS: dict[str, dict[str, Any]] = {
@@ -56,7 +55,7 @@ def _case(
     }
     if setup.device.type == "cpu":
         peers["transformers, malloc tuned"] = partial(stock, keeps_memory=True)
-    subject = f"{SUBJECT} {name}" + (" in int8" if is_int8 else "")
+    subject = f"family {name}" + (" in int8" if is_int8 else "")
     ours = partial(_ours, setup, lengths, changes, is_int8)
     return Case(subject, workload, ours, peers, tokens=int(lengths.sum()), is_int8=is_int8)
 

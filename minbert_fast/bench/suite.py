@@ -29,12 +29,17 @@ def choose_cases(results: Results, only: str = "") -> list[Case]:
         for case in module.cases(setup)
         if setup.size == "full" or case.workload in (SST, None)
     ]
-    if setup.size != "quick" or encoders.SUBJECT in only.lower():  # They take an hour.
+    # The families take an hour, so a quick run has them only if nothing else is asked for.
+    if setup.size != "quick" or not _named(cases, only):
         cases += encoders.cases(setup)
-    if chosen := [case for case in cases if only.lower() in str(case).lower()]:
+    if chosen := _named(cases, only):
         return chosen
     subjects = "; ".join(dict.fromkeys(case.subject for case in cases))
     raise InputError(f'no case at size {setup.size} has "{only}" in its name; there are {subjects}')
+
+
+def _named(cases: list[Case], part: str) -> list[Case]:
+    return [case for case in cases if part.lower() in str(case).lower()]
 
 
 def run(
