@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import NO_SPILLS, Block, Pointer, Scalar, launch
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,
@@ -36,14 +36,16 @@ def gate_forward(x: Tensor, activation: str, rate: float, seed: Tensor | None, o
 def gate_backward(
     grad: Tensor, x: Tensor, activation: str, rate: float, seed: Tensor | None, grad_x: Tensor
 ) -> None:
-    _launch(_gate_backward, activation, grad, x, grad_x, *dropout_arguments(rate, seed))
+    _launch(
+        _gate_backward, activation, grad, x, grad_x, *dropout_arguments(rate, seed), **NO_SPILLS
+    )
 
 
-def _launch(kernel: Any, activation: str, like_out: Tensor, *others: Any) -> None:
+def _launch(kernel: Any, activation: str, like_out: Tensor, *others: Any, **limits: int) -> None:
     count, width = like_out.shape
     programs = triton.cdiv(count, CHUNK_ROWS) * triton.cdiv(width, _BAND)
     options = {"ACTIVATION": activation, "ROWS": CHUNK_ROWS, "COLUMNS": _BAND, "num_warps": 4}
-    launch(kernel, programs, like_out, *others, count, width, **options)
+    launch(kernel, programs, like_out, *others, count, width, **options, **limits)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minbert_fast.ops.distances import Distances
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch
 from minbert_fast.ops.triton.tiles import (
     dot,
     load_grad,
@@ -97,6 +97,7 @@ def _launch(
         WIDTH=max(32, triton.next_power_of_2(head_size)),
         num_warps=4,
         num_stages=2,
+        **({} if distances.bias is None else NO_SPILLS),
     )
 
 

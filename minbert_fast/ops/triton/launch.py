@@ -10,6 +10,9 @@ Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
+# Without a stated limit, ptxas may spill a few values so that one more block fits.
+NO_SPILLS = {"maxnreg": 255}
+
 
 def launch(kernel: Any, programs: int, first: Tensor, /, *arguments: Any, **options: Any) -> None:
     """Triton launches on the current device, which need not be the tensors'."""
