@@ -51,21 +51,18 @@ def gradients(
 ) -> None:
     """The error of int8's gradient against fp32's, on batches of SST with the same dropout."""
     rows, table = _read(data, "sst", "train"), csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["Model", "Median", "Least", "Most", "Median in bf16"])
+    table.writerow(["Model", "Median", "Least", "Most"])
     for name in model or _ENCODERS:
         torch.manual_seed(0)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         stock = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=5)
-        errors, in_bf16 = [], []
+        errors = []
         for start in range(0, batches * _BATCH_SIZE, _BATCH_SIZE):
             batch = rows[start : start + _BATCH_SIZE]
             inputs = _tokenised(tokenizer, "sst", batch) | {"labels": _labels("sst", batch).long()}
             exact, ours = (_gradient(stock, inputs, each, start) for each in ("auto", "int8"))
             errors.append(float(ours.sub_(exact).norm() / exact.norm()))
-            with torch.autocast("cpu", torch.bfloat16):
-                ours = _gradient(stock, inputs, "auto", start)
-            in_bf16.append(float(ours.sub_(exact).norm() / exact.norm()))
-        figures = median(errors), min(errors), max(errors), median(in_bf16)
+        figures = median(errors), min(errors), max(errors)
         table.writerow([name.partition("/")[2], *(f"{x:.1%}" for x in figures)])
 
 
