@@ -56,7 +56,7 @@ def train(
     *,
     dev: Any = None,
     text: str | Sequence[str] | None = None,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     kind: str | None = None,
     task: str = "task",
     no_header: bool = False,
@@ -86,8 +86,10 @@ def train(
             names the files.
         dev: A table or a file to score on. By default a tenth of `data` is set aside.
         text: The text's column, or a pair's two. By default one with a usual name.
-        label: The label's column. By default one with a usual name.
-        kind: "classes", "ordered" or "score". By default as the labels look.
+        label: The label's column, or a column of 0 and 1 for each of several labels. By default one
+            with a usual name.
+        kind: "classes", "ordered", "score", "multi-label", "tagging", "question-answering",
+            "retrieval", "reranking" or "masked-words". By default as the data looks.
         task: The task's name, in the metrics and in the model.
         no_header: The columns are named 1, 2, 3.
         encoding: Of the files. By default UTF-8.
@@ -117,7 +119,7 @@ def train(
         train=None if is_folder else _source("data", data, tables),
         dev=_source("dev", dev, tables),
         text=_cells(text),
-        label=label,
+        label=label if isinstance(label, str) else _cells(label),
         kind=kind,
         task=task,
         no_header=no_header,

@@ -25,6 +25,7 @@ def pytest_make_collect_report(collector):
     report = yield
     optional = "deepspeed|duckdb|filelock|openpyxl|pandas|hjson|pydantic|tensorboard|datasets|peft"
     optional += "|sentence_transformers|matplotlib|psutil|sklearn|scipy"
+    optional += "|seqeval|pytrec_eval|torchmetrics"
     pattern = rf"ModuleNotFoundError: .*\b({optional})\b"
     if report.failed and not needs.is_ci() and (absent := re.search(pattern, str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {absent[1]}")

@@ -16,7 +16,6 @@ from minbert_fast.cli.options import (
     NoHeader,
     Texts,
     TrustsCode,
-    one_label,
     reading_of,
 )
 from minbert_fast.storing import as_json
@@ -44,9 +43,7 @@ def inspect(
     from minbert_fast.training.inspection import as_text, inspect_file
 
     reading = reading_of(no_header, encoding, ignore_label)
-    found = inspect_file(
-        file, task, texts, one_label(label), kind, model, reading, trust_remote_code
-    )
+    found = inspect_file(file, task, texts, label, kind, model, reading, trust_remote_code)
     print(as_json(found) if wants_json else as_text(found))
 
 

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from minbert_fast.errors import InputError
-
 if TYPE_CHECKING:
     from minbert_fast.data.columns import Reading
 
@@ -16,7 +14,8 @@ Texts = Annotated[
     Option("--text", metavar="COLUMN", help="Twice for a pair. Default: one with a usual name."),
 ]
 Label = Annotated[
-    list[str] | None, Option(metavar="COLUMN", help="Default: one with a usual name.")
+    list[str] | None,
+    Option(metavar="COLUMN", help="Repeat it for a 0/1 column a label. Default: a usual name."),
 ]
 NoHeader = Annotated[bool, Option("--no-header", help="The columns are named 1, 2, 3.")]
 Encoding = Annotated[
@@ -31,14 +30,12 @@ TrustsCode = Annotated[
 ]
 KindFlag = Annotated[
     str | None,
-    Option(metavar="NAME", help="classes, ordered or score. Default: as the labels look."),
+    Option(
+        metavar="NAME",
+        help="classes, ordered, score, multi-label, tagging, question-answering, retrieval, "
+        "reranking or masked-words. Default: as the file looks.",
+    ),
 ]
-
-
-def one_label(columns: list[str] | None) -> str | None:
-    if columns and len(set(columns)) > 1:
-        raise InputError(f"--label is given as {' and '.join(columns)}; a task takes one label")
-    return columns[0] if columns else None
 
 
 def reading_of(no_header: bool, encoding: str | None, ignored: list[str] | None) -> "Reading":

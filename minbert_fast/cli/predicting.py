@@ -15,7 +15,6 @@ from minbert_fast.cli.options import (
     NoHeader,
     Texts,
     TrustsCode,
-    one_label,
     reading_of,
 )
 from minbert_fast.storing import as_json
@@ -27,7 +26,7 @@ class _Precision(StrEnum):
     int8 = "int8"
 
 
-_Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder.")]
+_Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder, or a stock model.")]
 _Task = Annotated[str | None, Option(metavar="NAME", help="Default: the model's only task.")]
 _PrecisionFlag = Annotated[
     _Precision, Option(help="int8 is faster on a CPU, and bf16 where the hardware has it.")
@@ -50,9 +49,9 @@ def evaluate(
     """Score a trained model on a labelled file. Prints JSON."""
     from minbert_fast.inference import commands
 
-    reading, column = reading_of(no_header, encoding, ignore_label), one_label(label)
+    reading = reading_of(no_header, encoding, ignore_label)
     scores = commands.evaluate(
-        model, file, task, texts, column, precision.value, reading, trust_remote_code
+        model, file, task, texts, label, precision.value, reading, trust_remote_code
     )
     print(as_json(scores))
 
@@ -66,18 +65,34 @@ def predict(
     submission: Annotated[
         bool, Option("--submission", help="Print the format that Stanford's CS224N grades.")
     ] = False,
+    corpus: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="For retrieval: the documents. Default: corpus.jsonl beside FILE."
+        ),
+    ] = None,
+    top: Annotated[int, Option(metavar="N", min=1, help="For retrieval: documents a query.")] = 10,
     no_header: NoHeader = False,
     encoding: Encoding = None,
     ignore_label: Ignored = None,
     precision: _PrecisionFlag = _Precision.fp32,
     trust_remote_code: TrustsCode = False,
 ) -> None:
-    """Predict each row of a file. Prints CSV, in the file's order."""
+    """Predict each row of a file. Prints CSV or JSON Lines, in the file's order."""
     from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
     commands.predict(
-        model, file, task, texts, precision.value, submission, reading, trust_remote_code
+        model,
+        file,
+        task,
+        texts,
+        precision.value,
+        submission,
+        reading,
+        trust_remote_code,
+        corpus,
+        top,
     )
 
 

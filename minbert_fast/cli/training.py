@@ -15,7 +15,6 @@ from minbert_fast.cli.options import (
     NoHeader,
     Texts,
     TrustsCode,
-    one_label,
 )
 from minbert_fast.storing import as_json
 
@@ -71,7 +70,7 @@ def train(
         Option(
             metavar="NAME",
             help="The score that chooses the best weights, such as macro_f1 or auc. Default: "
-            "accuracy, an F1 for unbalanced classes, or pearson.",
+            "accuracy, an F1 for unbalanced classes, or the first of the kind's scores.",
         ),
     ] = None,
     precision: Annotated[
@@ -107,7 +106,7 @@ def train(
         train=train_file,
         dev=dev,
         text=texts,
-        label=one_label(label),
+        label=label[0] if label and len(label) == 1 else label or None,
         kind=kind,
         task=task,
         no_header=no_header,

@@ -1,7 +1,7 @@
 """Finds a file's header, and in it the columns that a task reads."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from minbert_fast.data.sources import possible_tables
@@ -12,13 +12,13 @@ from minbert_fast.errors import InputError, option
 Names = tuple[str, ...]
 
 # Those of the course, GLUE, Kaggle and MRPC, and a few more.
-_USUAL_TEXTS: tuple[Names, ...] = (
+USUAL_TEXTS: tuple[Names, ...] = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "question", "text")),
     *((f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")),
     *(("#1 string", "#2 string"), ("premise", "hypothesis"), ("question", "sentence")),
     *(("sentence",), ("text",), ("review",), ("phrase",)),
 )
-_USUAL_LABELS: tuple[Names, ...] = (
+USUAL_LABELS: tuple[Names, ...] = (
     *(("label",), ("labels",), ("gold_label",), ("target",), ("class",), ("category",)),
     *(("sentiment",), ("is_duplicate",), ("quality",), ("similarity",), ("score",)),
     *(("rating",), ("stars",)),
@@ -43,19 +43,26 @@ class Wanted:
     are_texts_defaults: bool = True
     is_label_default: bool = True
     needs_label: bool = True
+    more_labels: Names = ()  # Where a label takes several columns.
+    usual_texts: tuple[Names, ...] = USUAL_TEXTS
+    usual_labels: tuple[Names, ...] = USUAL_LABELS
 
-    def given(self, texts: Sequence[str] | None, label: str | None) -> "Wanted":
+    def given(self, texts: Sequence[str] | None, label: str | Sequence[str] | None) -> "Wanted":
         """With the names that a user chose, if any."""
         if texts and len(texts) not in ((len(self.texts),) if self.texts else (1, 2)):
             count = len(self.texts) or "1 or 2"
             raise InputError(f"the task takes {count} text column(s); got {', '.join(texts)}")
-        return Wanted(
-            tuple(texts or self.texts),
-            label or self.label,
-            self.are_texts_defaults and not texts,
-            self.is_label_default and not label,
-            self.needs_label,
-        )
+        chosen = self
+        if texts:
+            chosen = replace(chosen, texts=tuple(texts), are_texts_defaults=False)
+        if label:
+            first, *more = dict.fromkeys([label] if isinstance(label, str) else label)
+            chosen = replace(chosen, label=first, more_labels=tuple(more), is_label_default=False)
+        return chosen
+
+    @property
+    def labels(self) -> Names:
+        return (self.label, *self.more_labels) if self.label else ()
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,12 @@ class Columns:
     table: Table
     texts: Names  # As the file spells them.
     label: str  # Empty where none is needed.
+    more_labels: Names = ()
+    keeps_spaces: bool = False  # Around a text, where offsets point into it.
+
+    @property
+    def labels(self) -> Names:
+        return (self.label, *self.more_labels) if self.label else ()
 
     def place(self, name: str) -> int | None:
         names = [plain_name(each) for each in _names(self.table, self.reading)]
@@ -75,26 +88,33 @@ class Columns:
     @property
     def found(self) -> Wanted:
         """For another file of the same task."""
-        return Wanted(self.texts, self.label)
+        return Wanted(self.texts, self.label, more_labels=self.more_labels)
 
 
 class NoHeader(InputError):
     pass
 
 
-def find_columns(path: Source, wanted: Wanted, reading: Reading | None = None) -> Columns:
+def find_columns(
+    path: Source,
+    wanted: Wanted,
+    reading: Reading | None = None,
+    tables: Iterable[Table] | None = None,
+) -> Columns:
+    """`tables` are the ways to read the file, where its format is not a usual table's."""
     reading = reading or Reading()
     nearest: tuple[int, Table, list[str]] | None = None
-    for table in possible_tables(path, reading.encoding, not reading.no_header):
+    for table in tables or possible_tables(path, reading.encoding, not reading.no_header):
         names = _names(table, reading)
         matches = _matches_by_role(names, _by_position(wanted, names, reading))
         if table.header_line and _is_a_row(names, matches):
             matches["text"] = []
         if not (absent := [role for role, found in matches.items() if not found]):
-            texts, *label = (_only(path, role, found) for role, found in matches.items())
-            if label and label[0][0] in texts:
-                raise InputError(f"{path}: {label[0][0]} cannot be both a text and the label")
-            return Columns(path, reading, table, texts, label[0][0] if label else "")
+            texts, *rest = (_only(path, role, found) for role, found in matches.items())
+            label, *more = rest[0] if rest else ("",)
+            if both := {label, *more} & {*texts} - {""}:
+                raise InputError(f"{path}: {min(both)} cannot be both a text and the label")
+            return Columns(path, reading, table, texts, label, tuple(more))
         # The line that is most like a header makes the message.
         is_wide = sum(bool(name.strip()) for name in names) > 1
         likeness = 2 * (len(matches) - len(absent)) + is_wide
@@ -120,12 +140,11 @@ def _by_position(wanted: Wanted, names: list[str], reading: Reading) -> Wanted:
 
 def _matches_by_role(names: list[str], wanted: Wanted) -> dict[str, list[Names]]:
     spelling = {plain_name(name): name.strip() for name in names}
-    usual = [each for each in _USUAL_TEXTS if len(wanted.texts) in (0, len(each))]
+    usual = [each for each in wanted.usual_texts if len(wanted.texts) in (0, len(each))]
     matches = {"text": _matches(spelling, wanted.texts, usual if wanted.are_texts_defaults else ())}
     if wanted.needs_label:
-        named = (wanted.label,) if wanted.label else ()
-        usual_labels = _USUAL_LABELS if wanted.is_label_default else ()
-        matches["label"] = _matches(spelling, named, usual_labels)
+        usual_labels = wanted.usual_labels if wanted.is_label_default else ()
+        matches["label"] = _matches(spelling, wanted.labels, usual_labels)
     return matches
 
 
@@ -143,7 +162,7 @@ def _is_a_row(names: list[str], matches: dict[str, list[Names]]) -> bool:
     """With `--text 1` and no header, a row whose label is 1 must not pass for one."""
     if not any(name.isdecimal() for each in matches["text"] for name in each):
         return False
-    labels = {plain_name(name) for (name,) in (*_USUAL_LABELS, *matches.get("label", ()))}
+    labels = {plain_name(x) for each in (*USUAL_LABELS, *matches.get("label", ())) for x in each}
     return not all(x.isdecimal() or x in {"", "id", *labels} for x in map(plain_name, names))
 
 
@@ -160,7 +179,7 @@ def _advice(roles: Sequence[str]) -> str:
 
 
 def _sought(wanted: Wanted, absent: list[str]) -> str:
-    names = {"text": ", ".join(wanted.texts), "label": wanted.label}
+    names = {"text": ", ".join(wanted.texts), "label": ", ".join(wanted.labels)}
     return " or ".join(f"a {role} ({names[role]})".removesuffix(" ()") for role in absent)
 
 

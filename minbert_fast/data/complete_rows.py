@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from minbert_fast.data.columns import Columns
 from minbert_fast.data.rows import Rows, Tally
 from minbert_fast.data.sources.memory import place_of, unit_of
+from minbert_fast.data.sources.table import Remark
 from minbert_fast.data.spellings import class_key, is_missing, quoted
 from minbert_fast.errors import InputError, option
 
@@ -29,7 +30,7 @@ class CompleteRows:
 
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
-        self._rows = Rows(columns, [*columns.texts, *filter(None, [columns.label])])
+        self._rows = Rows(columns, [*columns.texts, *columns.labels])
         self._ignored = {class_key(label) for label in columns.reading.ignored_labels}
         self._incomplete, self._unlabelled = Tally(), Tally()
         self._markers: dict[str, None] = {}
@@ -68,6 +69,23 @@ class CompleteRows:
                 yield line, texts, self.target(labels, line, label)
         if is_empty:
             raise self.nothing_left()
+
+    def with_cells(self) -> Iterator[tuple[int, list[str], list[str]]]:
+        """Each row's line, texts and label cells, for a task where an empty cell has a meaning."""
+        count = len(self.columns.texts)
+        for line, values in self._rows:
+            if values is None:
+                continue
+            texts, cells = values[:count], values[count:]
+            if not all(texts):
+                self._incomplete.add(line)
+            elif cells and self._ignored and class_key(cells[0]) in self._ignored:
+                self.skip_unlabelled(line, cells[0])
+            else:
+                yield line, texts, cells
+
+    def note(self, line: int, remark: Remark) -> None:
+        self._rows.note(line, remark)
 
     def is_unlabelled(self, label: str, labels: Parser | None) -> bool:
         if class_key(label) in self._ignored:

@@ -1,10 +1,11 @@
 """A task's labelled examples, in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from minbert_fast.data.documents import Documents
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
 from minbert_fast.data.sampling import in_proportion
@@ -19,6 +20,7 @@ class Examples:
     labels: np.ndarray  # As targets.
     lines: np.ndarray
     notes: list[str] = field(default_factory=list)
+    documents: Documents | None = None  # Those that a query is to find its own among.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,13 +43,18 @@ class Examples:
         return replace(self, texts=texts, labels=labels, lines=lines)
 
     def split(
-        self, fraction: float, seed: int, strata: np.ndarray | None = None
+        self,
+        fraction: float,
+        seed: int,
+        strata: np.ndarray | None = None,
+        keys: Iterable[Text] | None = None,
     ) -> tuple["Examples", "Examples"]:
-        """The rest, and `fraction` of the examples. Rows with the same texts stay together.
+        """The rest, and `fraction` of the examples. Rows with the same texts stay together, or
+        those with the same of the `keys`.
 
         With a stratum for each row, each gives its share, and none is set aside whole.
         """
-        hashes = np.fromiter(map(hash, self.rows()), np.int64)
+        hashes = np.fromiter(map(hash, keys or self.rows()), np.int64)
         _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
         if len(firsts) < 2:
             raise InputError(f"{self.path}: one example is too few to set any aside as dev")

@@ -71,6 +71,10 @@ def _texts(cells: Sequence[Any]) -> list[str]:
     return list(map(str.strip if set(map(type, cells)) == {str} else cell_text, cells))
 
 
+def _with_spaces(cells: Sequence[Any]) -> list[str]:
+    return [x if isinstance(x, str) and x.strip() else cell_text(x) for x in cells]
+
+
 class Rows:
     """The values of `names` in each row. The counts and notes are complete at the end."""
 
@@ -86,14 +90,18 @@ class Rows:
 
     def blocks(self) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
         """Some rows' lines, and their values by column. Damaged rows have no columns."""
+        read = _with_spaces if self._columns.keeps_spaces else _texts
         for lines, cells, remark in self._columns.table.blocks(self._places):
             if remark:
                 for line in lines:
-                    self._tallies[remark].add(line)
+                    self.note(line, remark)
             if cells is not None:
-                yield lines, self._checked(lines, [_texts(column) for column in cells])
+                yield lines, self._checked(lines, [read(column) for column in cells])
             elif remark not in (TITLE, REPEATED_HEADER):
                 yield lines, []
+
+    def note(self, line: int, remark: Remark) -> None:
+        self._tallies[remark].add(line)
 
     def _checked(self, lines: Sequence[int], columns: list[list[str]]) -> list[list[str]]:
         joined = "".join(map("".join, columns))
@@ -103,7 +111,7 @@ class Rows:
                 if max(map(len, values)) > MAX_CHARACTERS:
                     raise too_long(place_of(self._columns.path, line))
                 if has_halves and _HALF_A_CHARACTER.search("".join(values)):
-                    self._tallies[_MENDED].add(line)
+                    self.note(line, _MENDED)
         return [list(map(whole_characters, each)) for each in columns] if has_halves else columns
 
     @property

@@ -1,10 +1,12 @@
 """What a label's spelling says: a number, a missing value, a list, or another label's twin."""
 
+import ast
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?")
@@ -20,6 +22,7 @@ _LIST_OF_ONE = re.compile(rf"\[\s*{_SCALAR}\s*\]")
 _LIST_OR_OBJECT = re.compile(
     rf"\[\s*({_SCALAR}[\s,]+[^\s,].*|[\[{{].*)\]|\{{\s*[\"'].*\}}", re.DOTALL
 )
+_NUMPY_LIST = re.compile(rf"\[\s*({_SCALAR}\s+)+{_SCALAR}\s*\]")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 # As pandas, R, databases and spreadsheets write them. NA and None may be classes.
 _MISSING = {
@@ -81,6 +84,31 @@ def is_missing(text: str) -> bool:
 def holds_several(text: str) -> bool:
     """Whether it is a list or an object, as JSON or Python spells one."""
     return bool(_LIST_OR_OBJECT.fullmatch(text)) and not _LIST_OF_ONE.fullmatch(text)
+
+
+def nested(text: str) -> list[Any] | dict[Any, Any] | None:
+    """The list or the object that a cell holds, as JSON, Python or NumPy spells it."""
+    if not (text := text.strip()).startswith(("[", "{")):
+        return None
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    if _NUMPY_LIST.fullmatch(text):  # Python would join its strings into one.
+        text = f"[{', '.join(each[0] for each in re.finditer(_SCALAR, text))}]"
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return value if isinstance(value, list | dict) else None
+
+
+def flat_list(text: str) -> list[str] | None:
+    """The items of a cell that holds a list of strings or numbers."""
+    items = nested(text)
+    if isinstance(items, list) and all(isinstance(x, str | int | float) for x in items):
+        return [json.dumps(x) if isinstance(x, bool) else str(x) for x in items]
+    return None
 
 
 def folded(text: str) -> str | int:

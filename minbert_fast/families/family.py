@@ -77,6 +77,8 @@ class Family(ABC):
         "ForNextSentencePrediction",
     )
     token_heads = ("ForTokenClassification", "ForMaskedLM", "ForPreTraining")
+    # After the hidden layer that its stock heads on tokens have, if they have one.
+    token_head_activation: str | None = None
     heads_pass_keywords = True  # Whether they hand any that they do not know to the encoder.
 
     @cached_property

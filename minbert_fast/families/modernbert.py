@@ -30,6 +30,7 @@ class ModernBert(Family):
     activation_key = "hidden_activation"
     dropout_keys = ("mlp_dropout", "embedding_dropout", "attention_dropout")
     head_dropout_key = "classifier_dropout"
+    token_head_activation = "gelu-norm"
 
     def __init__(self) -> None:
         self.tree = {

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from minbert_fast.kinds.head import HeadSpec
+from minbert_fast.kinds.structured import Structured
+from minbert_fast.kinds.tagging.kind import Tagging
 from minbert_fast.model.saving import Saved
 
 _PIPE = r"\|"  # Within a cell.
@@ -19,16 +21,20 @@ def write_card(saved: Saved[HeadSpec], task: str, folder: Path, program: str) ->
     is_stacked = (folder / "modules.json").exists()
     metadata = {
         "library_name": "sentence-transformers" if is_stacked else "transformers",
-        "pipeline_tag": "sentence-similarity" if spec.separate else "text-classification",
+        "pipeline_tag": "sentence-similarity" if spec.separate else spec.pipeline,
     }
     if origin.get("is_from_the_hub") and _HUB_NAME.fullmatch(base):
         metadata["base_model"] = base
     columns = " and ".join(map(_code, spec.task.text_columns))
+    kind = spec.task.kind
+    job = (
+        kind.summary if isinstance(kind, Structured) else f"{_code(kind.column)}, as {kind.summary}"
+    )
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(x)}" for key, x in metadata.items()), "---"]),
         f"# {task}",
         f"This model reads {columns}, up to {saved.max_length} tokens, and predicts "
-        f"{_code(spec.task.kind.column)}, as {spec.task.kind.summary}. It was fine-tuned with "
+        f"{job}. It was fine-tuned with "
         f"minbert_fast{f' from {_code(base)}' if base else ''}.",
         "## Use",
         "\n".join(f"    {line}".rstrip() for line in program.splitlines()),
@@ -42,6 +48,8 @@ def write_card(saved: Saved[HeadSpec], task: str, folder: Path, program: str) ->
 def _threshold(spec: HeadSpec) -> list[str]:
     if not spec.decision:
         return []
+    if isinstance(spec.decision["threshold"], dict):
+        return ["Each label's threshold is built into its bias, so that it lies at one half."]
     return [
         f"The decision threshold, a probability of {spec.decision['threshold']:.3g}, is built into "
         "these lines or into the last layer's bias. In the bias, it shifts the probabilities so "
@@ -67,6 +75,8 @@ def _results(own: dict[str, Any]) -> list[str]:
 def _labels(spec: HeadSpec, own: dict[str, Any] | None) -> list[str]:
     kind = spec.task.kind
     counts = own["labels"].get("classes", {}) if own else {}
+    if isinstance(kind, Tagging):
+        return ["## Labels", f"The types are {', '.join(map(_code, kind.types))}."]
     if not (names := getattr(kind, "names", ())):
         return ["## Labels", f"A label is {kind}."]
     rows = [(_code(name), f"{counts[name]:,}" if name in counts else "") for name in names]

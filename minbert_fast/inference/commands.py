@@ -1,5 +1,6 @@
 """`evaluate`, `predict`, `embed` and `export`, on files. Notes and progress go to stderr."""
 
+import json
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,17 +12,18 @@ import numpy as np
 import transformers
 
 from minbert_fast.course.submission import Submission
-from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
+from minbert_fast.data.columns import Reading, Wanted
 from minbert_fast.data.complete_rows import CompleteRows
-from minbert_fast.data.rows import Row, Rows, Tally
-from minbert_fast.data.sources import text_file
-from minbert_fast.data.sources.delimited import Delimited
-from minbert_fast.data.text import filled
-from minbert_fast.errors import InputError
+from minbert_fast.data.plain_or_table import find_texts
+from minbert_fast.data.rows import Rows
+from minbert_fast.data.sources.plain_text import PlainText
+from minbert_fast.errors import InputError, counted
 from minbert_fast.inference import output
 from minbert_fast.inference.export import export_task
-from minbert_fast.inference.runner import Runner, chunks
-from minbert_fast.progress import counting
+from minbert_fast.inference.kept_rows import KeptRows, NamedRows
+from minbert_fast.inference.runner import Runner
+from minbert_fast.kinds.retrieval import files
+from minbert_fast.kinds.retrieval.kind import Retrieval
 
 
 def evaluate(
@@ -29,17 +31,16 @@ def evaluate(
     path: Path,
     task: str | None,
     texts: list[str] | None,
-    label: str | None,
+    label: list[str] | None,
     precision: str,
     reading: Reading,
     trusts_code: bool = False,
 ) -> dict[str, Any]:
     runner = _load(model, precision, trusts_code)
     known = runner.task(runner.choose(task))
-    rows = CompleteRows(find_columns(path, known.wanted.given(texts, label), reading))
-    examples = (((line, each), target) for line, each, target in rows.with_targets(known.kind))
-    result = runner.evaluate(known.name, counting(examples))
-    notes, name, rescaled = rows.notes, known.metric.name, known.metric.from_0_to_1
+    rows = CompleteRows(known.kind.columns(path, known.wanted.given(texts, label), reading))
+    result, notes = runner.evaluate_rows(known.name, rows)
+    name, rescaled = known.metric.name, known.metric.from_0_to_1
     constant = result.get(f"constant_{name}")
     if constant is not None and rescaled(result[name]) <= rescaled(constant):
         notes = [*notes, f"the model's {name} is no better than a constant answer's"]
@@ -56,37 +57,68 @@ def predict(
     submission: bool,
     reading: Reading,
     trusts_code: bool = False,
+    corpus: Path | None = None,
+    top: int = 10,
 ) -> None:
     runner = _load(model, precision, trusts_code)
     known = runner.task(task := runner.choose(task))
-    wanted = replace(known.wanted.given(texts, None), needs_label=False)
-    columns = find_columns(path, wanted, reading)
-    count, has_ids = len(columns.texts), columns.place("id") is not None
-    source = Rows(columns, [*columns.texts, "id"] if has_ids else columns.texts)
-    rows = _KeptRows(path, iter(source))
-    classes = runner.model.specs[task].probability_names
-    table = (
-        Submission(sys.stdout, task) if submission else output.PredictionTable(sys.stdout, classes)
-    )
-    formulas, number, last_id = Tally(), 0, "0"
-    for chunk in rows.chunks(count, shows_count=not sys.stdout.isatty()):
-        answers = runner.answers(task, [(line, each[:count]) for line, each in chunk if each])
-        results = zip(*answers, strict=True)
-        for line, values in chunk:
-            prediction, probabilities = next(results) if values else (None, ())
-            if has_ids and values:
-                name, last_id = values[-1], values[-1] or last_id
+    kind = known.kind
+    if isinstance(kind, Retrieval):
+        return _search(runner, task, path, texts, reading, corpus, top)
+    if corpus is not None:
+        raise InputError(f"--corpus is for retrieval, and {task} is of the kind {kind.name}")
+    wanted = replace(known.wanted.given(texts, None), needs_label=False, more_labels=())
+    rows = NamedRows(kind.columns(path, wanted, reading), ("id",))
+    classes, table = runner.model.specs[task].probability_names, None
+    if submission or kind.fields:
+        fields = kind.fields or ()
+        table = (
+            Submission(sys.stdout, task)
+            if submission
+            else output.PredictionTable(sys.stdout, fields, classes)
+        )
+    for chunk in rows.named_chunks():
+        results = zip(
+            *runner.answers(task, [(n, each) for n, _, each in chunk if each]), strict=True
+        )
+        for line, name, cells in chunk:
+            answer, probabilities = next(results) if cells else (None, ())
+            record = kind.record(answer, kind.unlabelled(cells)) if cells else {}
+            if table is None:
+                print(json.dumps({"id": name, **record}, ensure_ascii=False))
             else:
-                # Among ids that are numbers, a damaged row's number would pass for one.
-                name = "" if has_ids and last_id.isdecimal() else str(number)
-            given = [name, known.kind.cell(prediction) if values else None]
-            name, prediction = cells = [output.as_text(cell) for cell in given]
-            if cells != given:
-                formulas.add(line)
-            table.write(name, [prediction, *probabilities] if values else None)
-            number += 1
-    quoted = formulas.notes(f"{path}: put a ' in", "where a cell would read as a formula")
-    _report(runner, path, source.notes("gave no prediction for") + rows.notes + quoted)
+                name, *values = rows.as_text(line, [name, *record.values()])
+                table.write(name, [*values, *probabilities] if cells else None)
+    return _report(runner, path, rows.notes)
+
+
+def _search(
+    runner: Runner,
+    task: str,
+    path: Path,
+    texts: list[str] | None,
+    reading: Reading,
+    corpus: Path | None,
+    top: int,
+) -> None:
+    if corpus is None and not path.with_name(files.CORPUS).is_file():
+        raise InputError(f"{task} searches documents; name their file with --corpus")
+    usual = tuple((name,) for name in (*files.QUERIES, "text"))
+    wanted = Wanted(runner.task(task).text_columns[:1], usual_texts=usual).given(texts, None)
+    rows = NamedRows(find_texts(path, wanted, reading), files.IDS)
+    queries = list(chain.from_iterable(rows.named_chunks()))
+    documents, notes = files.read_documents(
+        corpus or path.with_name(files.CORPUS), Reading(encoding=reading.encoding)
+    )
+    found = iter(runner.search(task, [(n, each) for n, _, each in queries if each], documents, top))
+    table = output.PredictionTable(sys.stdout, ("rank", "document", "score"))
+    for line, name, cells in queries:
+        if not cells:
+            table.write(rows.as_text(line, [name])[0], None)
+        for rank, hit in enumerate(next(found) if cells else (), 1):
+            query, *values = rows.as_text(line, [name, rank, hit["document"], hit["score"]])
+            table.write(query, values)
+    _report(runner, path, rows.notes + notes)
 
 
 def embed(
@@ -107,10 +139,8 @@ def embed(
     known = [spec.task.text_columns for spec in runner.model.specs.values()]
     usual = next((names for names in known if len(names) == 1), ("sentence",))
     wanted = Wanted(usual, needs_label=False).given([text] if text else None, None)
-    columns = _columns_or_lines(path, wanted, reading)
-    source = Rows(columns, columns.texts) if columns else None
-    lines = filled(text_file(path, reading.encoding).lines())
-    rows = _KeptRows(path, iter(source) if source else (Row(n, [line]) for n, line in lines))
+    columns = find_texts(path, wanted, reading)
+    rows = KeptRows(source := Rows(columns, columns.texts), path)
 
     def blocks() -> Iterator[np.ndarray]:
         for chunk in rows.chunks(1):
@@ -119,54 +149,15 @@ def embed(
             yield block
 
     count = output.write_vectors(target, blocks(), embedder.width)
-    notes = (source.notes("wrote NaN for") if source else []) + rows.notes
+    notes = source.notes("wrote NaN for") + rows.notes
     _report(runner, path, notes, embedder.max_length)
-    column = columns.texts[0] if columns else None
+    column = None if isinstance(columns.table, PlainText) else columns.texts[0]
     return {"rows": count, "width": embedder.width, "column": column, "pooling": pooling}
 
 
 def export(model: Path, task: str | None, folder: Path, trusts_code: bool = False) -> str:
     runner = _load(model, "fp32", trusts_code, "cpu")
     return export_task(runner.saved, runner.choose(task), folder)
-
-
-class _KeptRows:
-    """Every row of a file, sound or not."""
-
-    def __init__(self, path: Path, rows: Iterator[Row]) -> None:
-        # Reading one finds a fault in the file before anything is written.
-        if (first := next(rows, None)) is None:
-            raise InputError(f"{path}: no text in it")
-        self._path, self._rows, self._empty = path, chain([first], rows), Tally()
-
-    def chunks(self, texts: int, shows_count: bool = True) -> Iterator[list[Row]]:
-        for chunk in chunks(counting(self._rows, shows_count)):
-            for line, values in chunk:
-                if values and not all(values[:texts]):
-                    self._empty.add(line)
-            yield chunk
-
-    @property
-    def notes(self) -> list[str]:
-        return self._empty.notes(f"{self._path}: kept", "with an empty text")
-
-
-def _columns_or_lines(path: Path, wanted: Wanted, reading: Reading) -> Columns | None:
-    """None for plain text, in which a line further down that says "text" is no header."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    may_be_plain = suffix in (".txt", "") and wanted.are_texts_defaults
-    if may_be_plain and reading.no_header:
-        return None
-    try:
-        columns = find_columns(path, wanted, reading)
-    except NoHeader as error:
-        if may_be_plain:
-            return None
-        raise InputError(f"{error}; or end the name in .txt if each line is a text") from None
-    if not (may_be_plain and isinstance(columns.table, Delimited)):
-        return columns
-    first_line, _ = next(filled(text_file(path, reading.encoding).lines()))
-    return columns if columns.table.header_line == first_line else None
 
 
 def _load(model: Path, precision: str, trusts_code: bool, device: str | None = None) -> Runner:
@@ -179,3 +170,8 @@ def _report(runner: Runner, path: Path, notes: list[str], limit: int | None = No
     limit = limit or runner.saved.max_length
     for note in notes + runner.cut.notes(f"{path}: cut", f"to {limit} tokens"):
         print(f"note: {note}", file=sys.stderr)
+    if runner.cut_documents:
+        print(
+            f"note: cut {counted(runner.cut_documents, 'document')} to {limit} tokens",
+            file=sys.stderr,
+        )

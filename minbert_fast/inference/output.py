@@ -19,13 +19,14 @@ def as_text(cell: Any) -> Any:
 
 
 class PredictionTable:
-    def __init__(self, out: TextIO, classes: Sequence[str]) -> None:
-        self._writer, self._width = csv.writer(out, lineterminator="\n"), 1 + len(classes)
-        self._writer.writerow(["id", "prediction", *(f"probability_{name}" for name in classes)])
+    def __init__(self, out: TextIO, fields: Sequence[str], classes: Sequence[str] = ()) -> None:
+        self._writer, self._width = csv.writer(out, lineterminator="\n"), len(fields) + len(classes)
+        self._writer.writerow(["id", *fields, *(f"probability_{name}" for name in classes)])
 
     def write(self, name: str, values: Sequence[Any] | None) -> None:
-        """values: the prediction and then the probabilities."""
-        self._writer.writerow([name, *(map(str, values) if values else [""] * self._width)])
+        """values: those of the fields, and then the probabilities."""
+        cells = ["" if value is None else str(value) for value in values or [None] * self._width]
+        self._writer.writerow([name, *cells])
 
 
 def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:

@@ -1,43 +1,23 @@
-"""Exact nearest neighbours by cosine, over vectors that need not fit in memory."""
+"""Searches an array of vectors, or their file, which need not fit in memory."""
 
 from collections.abc import Iterator
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from minbert_fast.errors import InputError, first_line
+from minbert_fast.model.neighbours import Neighbours, nearest_among
 
-_VECTORS_PER_BLOCK, _QUERIES_PER_BLOCK = 8192, 1024
-
-
-class Neighbours(NamedTuple):
-    """Each is [queries, top], with the nearest first."""
-
-    rows: np.ndarray
-    cosines: np.ndarray
+_VECTORS_PER_BLOCK = 8192
 
 
 def nearest(queries: np.ndarray, vectors: Any, top: int) -> Neighbours:
-    if top < 1:
-        raise InputError(f"top must be 1 or more; got {top}")
-    directions = F.normalize(torch.from_numpy(queries))
-    cosines, rows = torch.empty(len(queries), 0), torch.empty(len(queries), 0, dtype=torch.long)
-    for start, block in _blocks(vectors, queries.shape[1]):
-        # `embed` leaves NaN for a row that it cannot read.
-        usable = block.isfinite().all(1).nonzero().squeeze(1)
-        block, count = F.normalize(block[usable]), min(top, len(usable))
-        found = [(each @ block.T).topk(count) for each in directions.split(_QUERIES_PER_BLOCK)]
-        cosines = torch.cat([cosines, torch.cat([each.values for each in found])], 1)
-        rows = torch.cat([rows, start + usable[torch.cat([each.indices for each in found])]], 1)
-        cosines, kept = cosines.topk(min(top, cosines.shape[1]))
-        rows = rows.gather(1, kept)
-    return Neighbours(rows.numpy(), cosines.numpy())
+    return nearest_among(torch.from_numpy(queries), _blocks(vectors, queries.shape[1]), top)
 
 
-def _blocks(vectors: Any, width: int) -> Iterator[tuple[int, torch.Tensor]]:
+def _blocks(vectors: Any, width: int) -> Iterator[torch.Tensor]:
     if not isinstance(vectors, str | PathLike):
         vectors = np.asarray(vectors)
     whole = _open(vectors)
@@ -49,7 +29,7 @@ def _blocks(vectors: Any, width: int) -> Iterator[tuple[int, torch.Tensor]]:
     for start in range(0, len(whole), _VECTORS_PER_BLOCK):
         # A file is mapped anew each time, or every page that was read would stay resident.
         block = _open(vectors)[start : start + _VECTORS_PER_BLOCK]
-        yield start, torch.from_numpy(block.astype(np.float32, subok=False))
+        yield torch.from_numpy(block.astype(np.float32, subok=False))
 
 
 def _open(vectors: Any) -> np.ndarray:

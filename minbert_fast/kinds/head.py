@@ -1,10 +1,11 @@
 """`HeadSpec`: the half of a kind that computes, from a task's texts to losses and predictions."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import Tokeniser
-from minbert_fast.data.tokens import Sequences, column_groups, example_lengths
+from minbert_fast.data.tokens import Sequences, column_groups, cut_examples, example_lengths
 from minbert_fast.errors import InputError
 from minbert_fast.families.family import Classifier
+from minbert_fast.kinds.keeping import ANOTHER_KIND, Kept, Unsuited
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.model.fixed import Fixed
@@ -25,6 +27,11 @@ if TYPE_CHECKING:
 
 # Writes a stock model to a folder, and returns a program that loads it under the quoted name.
 Exporter = Callable[[Path, str], str]
+
+_OF_SOME_HEADS = (
+    *("head", "pooling", "loss", "hidden", "oversamples", "class_weights", "threshold"),
+    *("query_prompt", "document_prompt", "mined_negatives"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,15 @@ class Choices:
     class_weights: Mapping[str, float] | str | None = None
     has_sentence_modules: bool = False  # Whether the starting model is a sentence-transformers one.
     classifier: Classifier = field(default_factory=Classifier)  # The stock one of its family.
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    mined_negatives: int = 0
+    model_prompts: Mapping[str, str] = field(default_factory=dict)  # The starting model's, by name.
+
+    def first_stated(self, *names: str) -> str | None:
+        """The setting of the first of those that the user has chosen."""
+        keys = {"oversamples": "oversample", "hidden": "hidden_layers"}
+        return next((keys.get(name, name) for name in names if getattr(self, name)), None)
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,10 @@ class Encoded:
     @property
     def lengths(self) -> np.ndarray:
         return example_lengths(self.inputs)
+
+    @property
+    def cut_rows(self) -> np.ndarray:
+        return cut_examples(self.inputs)
 
     def take(self, rows: np.ndarray) -> Self:
         targets, layout = (None if x is None else x[rows] for x in (self.targets, self.layout))
@@ -86,24 +106,55 @@ class HeadSpec(ABC):
 
     task: Task
 
+    # The settings of a task that it has a use for, among those that only some heads have.
+    settings: ClassVar[tuple[str, ...]] = ()
+    pipeline: ClassVar[str] = "text-classification"  # As the Hub names the job.
+    # For the automatic recipe.
+    fits_frozen_vectors: ClassVar[bool] = False
+    highest_rate: ClassVar[float] = math.inf
+    passes: ClassVar[int] = 1  # For each that classes would get.
+
     @classmethod
     @abstractmethod
     def chosen(cls, task: Task, choices: Choices) -> Self: ...
 
     def problem(self, choices: Choices) -> str | None:
         """Why those choices do not go together for this task, if they do not."""
-        for_classes = {
-            "oversample": choices.oversamples,
-            "class_weights": choices.class_weights,
-            "threshold": choices.threshold,
-        }
-        for name, choice in for_classes.items():
-            if choice:
-                return f"{name} needs classes, and this task has {self.task.kind.summary}"
+        unused = (name for name in _OF_SOME_HEADS if name not in self.settings)
+        if name := choices.first_stated(*unused):
+            return f"{name} does not apply to the kind {self.task.kind.name}"
         return None
 
     @abstractmethod
-    def build_head(self, width: int, dropout: float) -> nn.Module: ...
+    def build_head(self, width: int, dropout: float, config: Any) -> nn.Module:
+        """`config` is the encoder's."""
+
+    @classmethod
+    def of_stock(cls, architecture: str, config: Any, task: Task) -> Self:
+        """The head of a model of transformers, as it would serve that task. Raises `Unsuited`."""
+        raise Unsuited(ANOTHER_KIND)
+
+    def stock_state(self, name: str, model: MultitaskModel) -> dict[str, Tensor]:
+        """The weights of a head from `of_stock`, under our names."""
+        return {}
+
+    def kept_for(self, task: Task, loss: str | None, is_stock: bool, may_widen: bool) -> Kept:
+        """How this head goes on in another task of its class. `loss` is the user's choice. With
+        `may_widen`, the task gains the labels that it lacks. Raises `Unsuited`."""
+        return Kept(self, task.kind)
+
+    @property
+    def shape_settings(self) -> dict[str, Any]:
+        """Those that a task must have to go on from this head."""
+        return {}
+
+    def start(self, name: str, model: MultitaskModel, notes: list[str]) -> None:
+        """Gives a new head whatever the starting model of that name has for it."""
+        return
+
+    @property
+    def starts_trained(self) -> bool:
+        return False
 
     @property
     def separate(self) -> bool:
@@ -144,6 +195,19 @@ class HeadSpec(ABC):
         """Of each training example's loss, if they differ. Their mean is 1."""
         return None
 
+    def for_training(self, encoded: Encoded) -> Encoded:
+        """The rows that batches are drawn from, such as each window of a long text."""
+        return encoded
+
+    @property
+    def examples_a_row(self) -> int:
+        """How many places in a batch one of those rows takes."""
+        return 1
+
+    def varied(self, batch: Encoded, seed: Sequence[int]) -> Encoded:
+        """A training batch, with whatever each step draws anew."""
+        return batch
+
     @abstractmethod
     def outputs(self, model: MultitaskModel, batch: Encoded) -> Tensor:
         """In any shape that the three methods below understand."""
@@ -175,6 +239,11 @@ class HeadSpec(ABC):
     @property
     def takes_a_threshold(self) -> bool:
         return False
+
+    @property
+    def usual_threshold(self) -> str | None:
+        """The metric that chooses it, where the task's own would choose none."""
+        return None
 
     def tuned(self, dev: Outcome, metric: str) -> Self:
         """With the threshold that does best on these examples by that metric."""

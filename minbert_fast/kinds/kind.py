@@ -7,17 +7,19 @@ Nothing here imports torch or matplotlib, so that `inspect` starts at once.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from minbert_fast.data.columns import Wanted
+from minbert_fast.data.columns import Columns, Reading, Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.examples import Examples
-from minbert_fast.data.long_texts import Shelf
+from minbert_fast.data.long_texts import Shelf, Text
+from minbert_fast.data.sources.memory import Source
 from minbert_fast.data.spellings import quoted
+from minbert_fast.errors import InputError, option
 from minbert_fast.kinds.metrics import Metric, Outcome
 
 if TYPE_CHECKING:
@@ -40,8 +42,24 @@ class Kind(ABC):
     column: str
 
     name: ClassVar[str]  # As --kind spells it.
+    cuts_texts: ClassVar[bool] = True  # Otherwise windows cover a long one.
+    takes_words: ClassVar[bool] = False  # Whether a list of them may stand for a text.
 
     # Reading
+
+    @classmethod
+    def columns(cls, path: Source, wanted: Wanted, reading: Reading) -> Columns:
+        if wanted.more_labels:
+            raise InputError(
+                f"{option('label')} is given as {' and '.join(wanted.labels)}; a task takes one "
+                "label, unless its kind is multi-label"
+            )
+        return find_columns(path, wanted, reading)
+
+    @classmethod
+    def shows_in(cls, rows: CompleteRows) -> bool:
+        """Whether a file that has this kind's columns, and has no classes or scores, is of it."""
+        return False
 
     @classmethod
     @abstractmethod
@@ -63,12 +81,29 @@ class Kind(ABC):
     def stack(self, targets: Sequence[Any]) -> np.ndarray:
         return np.array(targets, dtype=float)
 
+    def wanted(self, texts: tuple[str, ...]) -> Wanted:
+        """In another file of the task."""
+        return Wanted(texts, self.column)
+
+    def stream(self, rows: CompleteRows) -> Iterator[tuple[int, list[str], Any]]:
+        """Each example's line, texts and target, from a file whose labels must be of this task."""
+        return rows.with_targets(self)
+
     def read(self, rows: CompleteRows) -> Examples:
-        """Reads a file whose labels must be of this task."""
-        lines, by_row, targets = zip(*rows.with_targets(self), strict=True)
-        shelf = Shelf()
-        texts = [list(shelf.keeping_long(list(column))) for column in zip(*by_row, strict=True)]
+        lines, by_row, targets = zip(*self.stream(rows), strict=True)
+        texts: list[list[Text]] = [list(column) for column in zip(*by_row, strict=True)]
+        if self.cuts_texts:
+            shelf = Shelf()
+            texts = [list(shelf.keeping_long(list(map(str, column)))) for column in texts]
         return Examples(rows.columns.path, texts, self.stack(targets), np.array(lines), rows.notes)
+
+    def unlabelled(self, cells: list[str]) -> list[str]:
+        """An example's texts, from a row that is to be predicted."""
+        return cells
+
+    def as_in_file(self, examples: Examples) -> Examples:
+        """With a row for each of the file's, where an example joins several."""
+        return examples
 
     def with_label_type(self, label_type: type | None) -> Self:
         """A table in memory has typed cells, and its predictions should equal them."""
@@ -93,6 +128,14 @@ class Kind(ABC):
         """A number for each example, if a split should keep the share of each such number."""
         return None
 
+    def split_keys(self, examples: Examples) -> Iterable[Text] | None:
+        """Examples with the same key stay on one side of a split. By default it is all texts."""
+        return None
+
+    def size(self, examples: Examples) -> int:
+        """About how many places in a batch one pass takes."""
+        return len(examples)
+
     def constant_answers(self, targets: np.ndarray) -> list[Any]:
         """The targets that would do best on these training targets, whatever the text."""
         return []
@@ -115,6 +158,19 @@ class Kind(ABC):
     def cell(self, value: Any) -> Any:
         """An entry of `decode`, for a cell of a CSV file."""
         return value
+
+    def answers(self, predictions: np.ndarray) -> np.ndarray:
+        """What `Predictor.predict` returns."""
+        return self.decode(predictions)
+
+    @property
+    def fields(self) -> tuple[str, ...] | None:
+        """The columns of `predict`'s CSV after the id. None where it prints JSON Lines."""
+        return ("prediction",)
+
+    def record(self, answer: Any, texts: Sequence[str]) -> dict[str, Any]:
+        """What `predict` prints for an entry of `answers`."""
+        return {"prediction": self.cell(answer)}
 
     @property
     def summary(self) -> str:
@@ -148,6 +204,10 @@ class Kind(ABC):
     def spell(self, value: Any) -> str:
         """An entry of `decode`, for the run's page."""
         return str(self.cell(value))
+
+    def error(self, texts: Sequence[str], label: Any, prediction: Any) -> "Mistake":
+        """For the run's page, from entries of `decode`."""
+        return Mistake(texts, self.spell(label), self.spell(prediction))
 
     # Storing
 
@@ -189,11 +249,17 @@ class Task:
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted(self.text_columns, self.kind.column)
+        return self.kind.wanted(self.text_columns)
 
     def stored(self) -> dict[str, Any]:
         own = {"name": self.name, "text_columns": self.text_columns, "kind": self.kind.name}
         return own | self.kind.stored() | ({"metric": self.metric_name} if self.metric_name else {})
+
+
+class Mistake(NamedTuple):
+    texts: Sequence[str]
+    label: str
+    prediction: str
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Metric:
     worst: float = 0.0
     best: float = 1.0
     reads_confidences: bool = False  # In place of predictions.
+    is_reciprocal: bool = False  # Then it falls from infinity to 1, and 1 / it counts overall.
 
     def __call__(self, outcome: "Outcome") -> float:
         return self.reduce(self.by_example(outcome))
@@ -33,6 +34,8 @@ class Metric:
         return self.statistics(outcome.labels, answers)
 
     def from_0_to_1(self, value: Any) -> Any:
+        if self.is_reciprocal:
+            return 1 / value
         return (value - self.worst) / (self.best - self.worst)
 
 
@@ -44,6 +47,15 @@ def ratio_of_sums(statistics: np.ndarray) -> float:
     """0 where nothing is counted, as for the precision of a class that is never predicted."""
     above, below = statistics.sum(0)
     return float(above / below) if below else 0.0
+
+
+def of_each(name: str, count: Callable[[Any, Any], tuple[float, float]]) -> Metric:
+    """A ratio of sums, to which `count` gives each example's part from its label and prediction."""
+
+    def statistics(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        return np.array(list(map(count, labels, predictions)), float).reshape(-1, 2)
+
+    return Metric(name, statistics, ratio_of_sums)
 
 
 def side_by_side(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:

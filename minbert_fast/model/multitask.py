@@ -14,7 +14,7 @@ from minbert_fast.encoder import graphs, grouped, packed
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.errors import InputError
 from minbert_fast.families.family import Family
-from minbert_fast.families.views import INT8, AnyEncoder, Opaque
+from minbert_fast.families.views import HOLDERS, INT8, AnyEncoder, Opaque
 from minbert_fast.model.packing import pack
 from minbert_fast.model.pooling import POOLINGS, SENTENCE, FirstToken, Pooling
 from minbert_fast.model.sentence import SentenceModules
@@ -42,7 +42,7 @@ class HeadRecipe(Protocol):
     @property
     def vector_pooling(self) -> str: ...
 
-    def build_head(self, width: int, dropout: float) -> nn.Module: ...
+    def build_head(self, width: int, dropout: float, config: Any) -> nn.Module: ...
 
     def unknown_part(self) -> str | None: ...
 
@@ -75,7 +75,8 @@ class MultitaskModel(nn.Module, Generic[Spec]):
         self.bert, self.specs, self.sentence = bert, dict(specs), sentence
         self.heads = nn.ModuleDict()
         for task, spec in specs.items():
-            self.heads[task] = spec.build_head(self.width(spec.vector_pooling), dropout)
+            width = self.width(spec.vector_pooling)
+            self.heads[task] = spec.build_head(width, dropout, bert.config)
         self.mlm: WordPredictor | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -101,14 +102,21 @@ class MultitaskModel(nn.Module, Generic[Spec]):
             return families.view(self.bert)
         return Opaque(self.bert)
 
+    @property
+    def is_shared_out(self) -> bool:
+        """Whether the ranks share the weights out, so that each must make as many calls."""
+        return any(hasattr(self.bert, mark) for mark in (HOLDERS, grouped.IN_ONE_CALL))
+
     def width(self, pooling: str) -> int:
         """Of the vectors that it gives."""
         if pooling == SENTENCE and self.sentence:
             return self.sentence.width
         return self.bert.config.hidden_size
 
-    def pooling(self, name: str) -> Pooling:
-        return self.sentence.pooling() if name == SENTENCE and self.sentence else POOLINGS[name]
+    def pooling(self, name: str, prompt: str | None = None) -> Pooling:
+        if name == SENTENCE and self.sentence:
+            return self.sentence.pooling(prompt)
+        return POOLINGS[name]
 
     def use_int8(self, is_used: bool = True) -> None:
         """For the encoder's linear layers."""

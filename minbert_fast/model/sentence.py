@@ -51,12 +51,16 @@ class Layout:
     settings: dict[str, Any] = field(default_factory=dict)  # Its prompts and its similarity.
     prompt_tokens: dict[str, int] = field(default_factory=dict)  # By the prompt's text.
 
+    @property
+    def prompts(self) -> dict[str, str]:
+        return self.settings.get("prompts") or {}
+
     def wording(self, prompt_name: str | None = None) -> Wording:
-        prompts = self.settings.get("prompts") or {}
+        prompts = self.prompts
         if prompt_name is not None and prompt_name not in prompts:
             known = ", ".join(prompts) or "none"
             raise InputError(f"the model has no prompt named {prompt_name}; it has {known}")
-        prompt = prompts.get(prompt_name or self.settings.get("default_prompt_name"))
+        prompt = prompts.get(prompt_name or self.settings.get("default_prompt_name") or "")
         return Wording(prompt or "", self.lower_case)
 
 
@@ -67,10 +71,18 @@ class SentenceModules(nn.Module):
         widths = [layer.linear.out_features for layer in layers if isinstance(layer, Dense)]
         self.width: int = widths[-1] if widths else len(layout.modes) * encoder_width
 
-    def pooling(self, prompt_name: str | None = None) -> Pooling:
-        layout, prompt = self.layout, self.layout.wording(prompt_name).prompt
-        skipped = 0 if layout.pools_prompt or not prompt else layout.prompt_tokens[prompt]
-        return _SentencePooling(self, skipped)
+    def pooling(self, prompt: str | None = None) -> Pooling:
+        """For texts that start with `prompt`, or by default with the model's default one."""
+        layout = self.layout
+        prompt = layout.wording().prompt if prompt is None else prompt
+        if layout.pools_prompt or not prompt:
+            return _SentencePooling(self, 0)
+        if prompt not in layout.prompt_tokens:
+            raise InputError(
+                f"this model leaves its prompt out of its pooling, so it takes only its own: "
+                f"{', '.join(map(repr, layout.prompt_tokens))}"
+            )
+        return _SentencePooling(self, layout.prompt_tokens[prompt])
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The files of stock libraries that an export of any kind may need."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -10,12 +12,26 @@ from minbert_fast.model.pooling import SENTENCE
 from minbert_fast.model.saving import Saved, save_stock
 from minbert_fast.model.sentence import Dense, Layout
 from minbert_fast.model.sentence_files import full_name, write_modules
+from minbert_fast.model.stock_loading import empty_model
 
 IDENTITY = full_name(nn.Identity)
 
 
+def with_our_encoder(saved: Saved, config: Any, job: str) -> Any:
+    """A stock model whose head is still to be filled."""
+    stock, state = empty_model(config, job), saved.model.bert.state_dict()
+    lacking = stock.base_model.load_state_dict(state, strict=False).missing_keys
+    assert all(key.startswith("pooler.") for key in lacking), lacking
+    return stock
+
+
+def name_outputs(config: Any, names: Sequence[str]) -> None:
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
+
+
 def write_sentence_model(
-    saved: Saved, pooling: str, folder: Path, last_layers: list[Dense], settings: dict[str, str]
+    saved: Saved, pooling: str, folder: Path, last_layers: list[Dense], settings: dict[str, Any]
 ) -> None:
     """For sentence-transformers."""
     bert, own = saved.model.bert, saved.model.sentence

@@ -1,5 +1,6 @@
 """Loads a stock encoder and its tokenizer. A model's own code runs only with `trusts_code`."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,10 +107,32 @@ def load_word_predictor(name: str) -> Any:
     return load(name, output_loading_info=True, **_PLAINLY)
 
 
-def load_classifier(name: str) -> Any:
-    """A stock classifier, and what transformers says of loading it."""
-    load = transformers.AutoModelForSequenceClassification.from_pretrained
-    return load(name, output_loading_info=True, **_PLAINLY)
+def load_with_head(name: str, job: str) -> Any:
+    """A stock model whose class ends in `job`, such as ForTokenClassification."""
+    load = getattr(transformers, f"AutoModel{job}").from_pretrained
+    stock, info = load(name, output_loading_info=True, **_PLAINLY)
+    if info["missing_keys"]:
+        raise ValueError(
+            f"its config names a {type(stock).__name__}, and it lacks "
+            f"{min(info['missing_keys'])}; to start a new head, set keep_head to false in the "
+            "task's settings"
+        )
+    return stock
+
+
+def empty_model(config: Any, job: str) -> Any:
+    """With random weights, and the head of that job."""
+    with torch.random.fork_rng([]), quietly():
+        return getattr(transformers, f"AutoModel{job}").from_config(config, trust_remote_code=False)
+
+
+def skeleton(config: Any, job: str) -> Any:
+    """An `empty_model` that takes no memory. None if transformers has none for that job."""
+    try:
+        with torch.device("meta"):
+            return empty_model(copy.deepcopy(config), job)
+    except ValueError:
+        return None
 
 
 def load_sentence_modules(name: str | Path, tokenizer: Any, config: Any) -> SentenceModules | None:

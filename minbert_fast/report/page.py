@@ -10,6 +10,7 @@ import jinja2
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.kinds.charts import plain_text
 from minbert_fast.kinds.kind import Predictions
+from minbert_fast.kinds.structured import Structured
 from minbert_fast.report import plots, run_files
 from minbert_fast.report.scores import all_scores, constant_row, published_rows, run_row
 
@@ -66,18 +67,14 @@ def _task_section(dev: Predictions, tally: Any) -> dict[str, Any]:
     worst = dev.outcome.take(rows := kind.worst_errors(dev.outcome, _ERRORS_SHOWN))
     columns = kind.decode(worst.labels), kind.decode(worst.predictions), worst.losses
     errors = [
-        {
-            "texts": dev.texts[row],
-            "label": kind.spell(label),
-            "prediction": kind.spell(prediction),
-            "loss": f"{loss:.2f}",
-        }
+        kind.error(dev.texts[row], label, prediction)._asdict() | {"loss": f"{loss:.2f}"}
         for row, label, prediction, loss in zip(rows, *columns, strict=True)
     ]
     figures = kind.plots(dev, tally, plots.colour(task.name))
     return {
         "name": task.name,
-        "label": kind.column,
+        "label": kind.summary if isinstance(kind, Structured) else kind.column,
+        "has_long_labels": isinstance(kind, Structured),
         "plots": figures,
         "table": kind.table(dev.outcome),
         "errors": errors,

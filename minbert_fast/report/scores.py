@@ -42,7 +42,9 @@ def constant_row(metrics: dict[str, Any]) -> ScoreRow:
 def all_scores(metrics: dict[str, Any], task: str) -> str:
     """A sentence, with the constant answer's score beside the model's."""
     own = {key: value for key, value in metrics["dev"][task].items() if key != "examples"}
-    listed = ", ".join(f"{name} {score:.3f}" for name, score in own.items())
+    listed = ", ".join(
+        f"{name} {score:.3f}" for name, score in own.items() if not isinstance(score, dict)
+    )
     if not (constant := metrics.get("constant", {}).get(task)):
         return listed
     name = _counting(metrics, task)

@@ -18,9 +18,11 @@ from minbert_fast.kinds.one_label.classes import MAX_CLASSES
 from minbert_fast.kinds.one_label.losses import LOSSES
 from minbert_fast.model.heads import ACTIVATIONS, HEADS
 from minbert_fast.model.pooling import POOLINGS, SENTENCE
+from minbert_fast.model.sentence import SentenceModules
 from minbert_fast.settings.fields import Count, NonNegative, Positive, Section, key_of
 
 RANKING_NEEDS = "the ranking loss needs pairs that are labelled 0 or 1"
+MAX_NEGATIVES = 50
 
 
 def _check_name(name: str) -> str:
@@ -39,7 +41,8 @@ class TaskSettings(Section):
     train: str | None = None
     dev: str | None = None
     text: str | list[str] | None = None
-    label: str | None = None
+    label: str | list[str] | None = None
+    """Several name a column of 0 and 1 for each label of a multi-label task."""
     no_header: bool = False
     """The columns are then named 1, 2, 3."""
     encoding: Annotated[str, AfterValidator(check_encoding)] = "UTF-8"
@@ -62,7 +65,9 @@ class TaskSettings(Section):
     keep_head: bool = True
     """Goes on from the starting model's head, if it has one that suits."""
     metric: str | None = None
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["f1", "macro_f1"] | None = None
+    threshold: (
+        Annotated[float, Field(gt=0, lt=1)] | Literal["f1", "macro_f1", "micro_f1"] | None
+    ) = None
     """The positive class's least probability, or the score by which dev chooses that."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
     loss: Annotated[str, key_of(LOSSES)] | None = None
@@ -70,6 +75,11 @@ class TaskSettings(Section):
     ranking_weight: NonNegative = 0.0
     """Adds the ranking loss on the batch's positive pairs."""
     ranking_scale: Positive = 20.0
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    """For retrieval. By default those of a sentence-transformers model."""
+    mined_negatives: Annotated[int, Field(ge=0, le=MAX_NEGATIVES)] = 0
+    """For each query, so many of the documents that the starting model wrongly ranks highest."""
     loss_weight: Positive = 1.0
     sampling_weight: Positive = 1.0
     """Multiplies the task's share of the steps."""
@@ -91,8 +101,13 @@ class TaskSettings(Section):
     def stated(self) -> Stated:
         return Stated(tuple(name.strip() for name in self.classes or ()), self.range)
 
-    def head_spec(self, task: Task, width: int, has_sentence_modules: bool = False) -> HeadSpec:
-        choices = replace(self.choices(width), has_sentence_modules=has_sentence_modules)
+    def head_spec(
+        self, task: Task, width: int, sentence: SentenceModules | None = None
+    ) -> HeadSpec:
+        choices = self.choices(width)
+        if sentence is not None:
+            prompts = sentence.layout.prompts
+            choices = replace(choices, has_sentence_modules=True, model_prompts=prompts)
         return task.kind.head_class().chosen(task, choices)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
@@ -121,6 +136,9 @@ class TaskSettings(Section):
             activation=self.hidden_activation,
             threshold=self.threshold,
             class_weights=self.class_weights,
+            query_prompt=self.query_prompt,
+            document_prompt=self.document_prompt,
+            mined_negatives=self.mined_negatives,
         )
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ import numpy as np
 
 from minbert_fast import kinds
 from minbert_fast.course.tasks import BUILT_IN, SAMPLE, course_file
-from minbert_fast.data.columns import Wanted, find_columns
+from minbert_fast.data.columns import Wanted
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.examples import Examples
 from minbert_fast.data.long_texts import Text
@@ -76,17 +76,21 @@ class Corpus:
     ) -> None:
         known = BUILT_IN.get(name)
         wanted = (known.wanted if known else Wanted()).given(chosen.text_columns, chosen.label)
-        columns = find_columns(path, wanted, chosen.reading)
+        if known:
+            rows = CompleteRows(known.kind.columns(path, wanted, chosen.reading))
+            train, kind = known.kind.read(rows), known.kind
+        else:
+            rows, train, kind = kinds.learn(
+                path, wanted, chosen.reading, chosen.kind, chosen.stated
+            )
+        columns = rows.columns
         if isinstance(columns.table, Delimited):
             self._delimited.add(name)
-        if known:
-            train, kind = known.kind.read(CompleteRows(columns)), known.kind
-        else:
-            train, kind = kinds.learn(CompleteRows(columns), chosen.kind, chosen.stated)
-            if isinstance(path, InMemory) and (place := columns.place(columns.label)) is not None:
-                kind = kind.with_label_type(path.type_of(place))
+        if isinstance(path, InMemory) and not known:
+            place = columns.place(columns.label) if columns.label else None
+            kind = kind.with_label_type(None if place is None else path.type_of(place))
         wanted = columns.found.given(chosen.text_columns, chosen.label)
-        dev_columns = None if dev_path is None else find_columns(dev_path, wanted, chosen.reading)
+        dev_columns = None if dev_path is None else kind.columns(dev_path, wanted, chosen.reading)
         task = known or Task(name, columns.texts, kind)
         if (widened := widen(task, chosen)) != kind:
             train.labels, kind = widened.encode(kind.decode(train.labels).tolist()), widened
@@ -94,10 +98,12 @@ class Corpus:
         self.notes += train.notes
         if dev_columns is None:
             strata = kind.strata(train.labels) if stratifies else None
-            train, dev = train.split(chosen.dev_fraction, chosen.split_seed, strata)
+            keys = kind.split_keys(train)
+            train, dev = train.split(chosen.dev_fraction, chosen.split_seed, strata, keys)
             self.set_aside.add(name)
             self.notes.append(
-                f"{name} has no dev file, so {len(dev):,} rows of {path} are set aside as one"
+                f"{name} has no dev file, so {len(kind.as_in_file(dev)):,} rows of {path} are set "
+                "aside as one"
             )
         else:
             dev = kind.read(CompleteRows(dev_columns))
@@ -105,14 +111,16 @@ class Corpus:
         self.train[name] = train = train.first(chosen.max_train_examples)
         self.dev[name] = dev = dev.first(chosen.max_dev_examples)
         if chosen.train:
+            label = f"label: {', '.join(columns.labels)}, " if columns.label else ""
             self.notes.append(
                 f"{name}: {len(train):,} train and {len(dev):,} dev examples; text: "
-                f"{', '.join(columns.texts)}; label: {columns.label}, as {kind.summary}"
+                f"{', '.join(columns.texts)}; {label}as {kind.summary}"
             )
         self.notes += kind.notes(name, train.labels)
         if dev_path is not None:  # A split shares no text.
             action = f"{dev.path}: dev scores may be too high, by"
-            self.notes += dev.lines_also_in(train).notes(action, "also in train", unit_of(dev_path))
+            shared = kind.as_in_file(dev).lines_also_in(kind.as_in_file(train))
+            self.notes += shared.notes(action, "also in train", unit_of(dev_path))
 
     def fingerprints(self) -> dict[str, str]:
         """Of the training data as read, so moving or re-saving a file changes nothing."""

@@ -1,17 +1,18 @@
 """Predictions on the dev files, shared among the ranks so that each example counts once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
-from minbert_fast.kinds.head import Encoded, Model
+from minbert_fast.kinds.head import Model
 from minbert_fast.kinds.metrics import Outcome, Outcomes
+from minbert_fast.kinds.retrieval.head import RetrievalHead
 from minbert_fast.settings.schema import Settings
 from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.engines.engine import Engine
 from minbert_fast.training.ranks import Ranks
+from minbert_fast.training.sweeping import Rounds, sweep
 from minbert_fast.training.tokeniser import RunTokeniser
 
 
@@ -31,6 +32,7 @@ class Evaluator:
             if isinstance(task.threshold, str)
         }
         self.dev, self.specs, self.ranks = corpus.dev, model.specs, ranks
+        self._tokeniser = tokeniser
         self.encoded = {
             task: tokeniser.for_head(spec, corpus.dev[task]) for task, spec in model.specs.items()
         }
@@ -41,6 +43,12 @@ class Evaluator:
             task: np.sort(np.random.default_rng(0).permutation(len(examples))[:limit])
             for task, examples in self.dev.items()
         }
+
+    def work(self, limit: int | None) -> int:
+        """The examples and documents that one call goes through."""
+        return sum(
+            len(rows) + len(self.dev[x].documents or ()) for x, rows in self.rows(limit).items()
+        )
 
     def __call__(
         self, engine: Engine, limit: int | None, on_batch: Callable[[int], None]
@@ -63,17 +71,15 @@ class Evaluator:
         self, engine: Engine, task: str, rows: np.ndarray, on_batch: Callable[[int], None]
     ) -> Outcome:
         spec, encoded, ranks = self.specs[task], self.encoded[task], self.ranks
-        batches = by_token_budget(rows, encoded.lengths, BATCH_TOKENS[ranks.device.type])
-        # Under ZeRO-3 every forward pass needs all ranks, so the last round may hold empty batches.
-        batches += [rows[:0]] * (-len(batches) % ranks.count)
-
-        def mine() -> Iterator[Encoded]:
-            for start in range(0, len(batches), ranks.count):
-                yield encoded.take(batches[start + ranks.rank])
-                on_batch(sum(map(len, batches[start : start + ranks.count])))
-
-        own = spec.evaluate(mine(), lambda batch: engine.infer(partial(spec.outputs, batch=batch)))
-        parts = ranks.gather(own.columns)
-        by_rank = [batch for rank in range(ranks.count) for batch in batches[rank :: ranks.count]]
-        whole = Outcome.joined([Outcome(own.metric, *part) for part in parts])
-        return whole.take(np.concatenate(by_rank).argsort())
+        if (documents := self.dev[task].documents) is not None:
+            assert isinstance(spec, RetrievalHead)
+            run = partial(
+                sweep, compute=spec.outputs, infer=engine.infer, ranks=ranks, on_batch=on_batch
+            )
+            return spec.searched(encoded.take(rows), documents, self._tokeniser, run)
+        rounds = Rounds(encoded, rows, ranks)
+        own = spec.evaluate(
+            rounds.mine(on_batch), lambda x: engine.infer(partial(spec.outputs, batch=x))
+        )
+        whole = Outcome.joined([Outcome(own.metric, *part) for part in ranks.gather(own.columns)])
+        return whole.take(rounds.order)

@@ -1,7 +1,6 @@
 """Fits heads to the vectors of an encoder that stands still: before the first step, and after the
 last. Every rank makes the same calls, while no engine holds the model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,22 +8,20 @@ import torch
 from torch import Tensor
 
 from minbert_fast.data.examples import Examples
-from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget, places_within
-from minbert_fast.kinds.head import Fit, Frozen, Model
+from minbert_fast.data.sampling import places_within
+from minbert_fast.kinds.head import Encoded, Fit, Frozen, Model
 from minbert_fast.kinds.kind import Kind
-from minbert_fast.kinds.one_label.head import PooledHead
 from minbert_fast.settings.schema import Settings
 from minbert_fast.training.corpus import Corpus
 from minbert_fast.training.engines.engine import Setup
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.start import Start
+from minbert_fast.training.sweeping import OnBatch, standing_still, sweep
 from minbert_fast.training.tokeniser import RunTokeniser
 
 # The first fit is only a start, so in a large file it takes a sample.
 _FEWEST_ROWS, _ROWS_A_CLASS, _MOST_ROWS = 2000, 40, 10_000
 _FEWEST_OF_A_CLASS = 5
-
-OnBatch = Callable[[int], None]  # It gets the number of examples just done.
 
 
 @dataclass
@@ -42,7 +39,8 @@ class HeadFits:
         self.first = self._fits(is_first=True) if self.settings.fit_heads else {}
         if self.settings.fit_heads:
             for name, spec in self.model.specs.items():
-                if name not in self.first | self.start.kept and not spec.compares_vectors:
+                is_left = name not in self.first | self.start.kept and not spec.compares_vectors
+                if is_left and spec.fits_frozen_vectors:
                     self.corpus.notes.append(
                         f"{name}'s head cannot be fitted to frozen vectors, so it starts at random"
                     )
@@ -53,7 +51,8 @@ class HeadFits:
         compares = self.model.sentence and any(
             x.compares_vectors for x in self.model.specs.values()
         )
-        return bool(self.first or self.start.kept or compares)
+        is_stock = any(spec.starts_trained for spec in self.model.specs.values())
+        return bool(self.first or self.start.kept or compares or is_stock)
 
     def samples(self) -> dict[str, Examples]:
         tasks, train = self.corpus.tasks, self.corpus.train
@@ -90,7 +89,7 @@ class HeadFits:
     def _fits(self, is_first: bool) -> dict[str, Fit]:
         fits = {}
         for name, spec in self.model.specs.items():
-            if (kept := self.start.kept.get(name)) and isinstance(spec, PooledHead):
+            if kept := self.start.kept.get(name):
                 fits[name] = kept.fit(spec)
             else:
                 fits[name] = spec.frozen_fit(is_untrained=is_first)
@@ -117,26 +116,16 @@ class HeadFits:
         head.load_state_dict(self.ranks.on_first(fitted))
         return frozen
 
-    @torch.no_grad()
     def _vectors(self, task: str, examples: Examples, on_batch: OnBatch) -> list[Tensor]:
-        model, ranks, spec = self.model, self.ranks, self.model.specs[task]
+        spec = self.model.specs[task]
+
+        def pooled(model: Model, batch: Encoded) -> Tensor:
+            return torch.stack(model.pool([(x, spec.vector_pooling) for x in batch.inputs]), dim=1)
+
         encoded = spec.encode(self.tokeniser, examples.texts, None)
-        budget = BATCH_TOKENS[ranks.device.type]
-        batches = by_token_budget(np.arange(len(examples)), encoded.lengths, budget)
-        shape = len(encoded.inputs), len(examples), model.width(spec.vector_pooling)
-        vectors = torch.zeros(shape)
-        model.to(ranks.device)
-        try:
-            for first in range(0, len(batches), ranks.count):
-                shared = batches[first : first + ranks.count]
-                for rows in shared[ranks.rank : ranks.rank + 1]:
-                    groups = [(x, spec.vector_pooling) for x in encoded.take(rows).inputs]
-                    with self.setup.in_precision(ranks.device):
-                        vectors[:, rows] = torch.stack(model.pool(groups)).float().cpu()
-                on_batch(sum(map(len, shared)))
-        finally:
-            model.cpu()
-        return list(ranks.sum(vectors).cpu())
+        with standing_still(self.model, self.setup, self.ranks) as infer:
+            vectors = sweep(encoded, pooled, infer, self.ranks, on_batch)
+        return [each.contiguous() for each in vectors.unbind(1)]
 
 
 def _sample(examples: Examples, kind: Kind) -> Examples:

@@ -9,13 +9,13 @@ import numpy as np
 
 from minbert_fast import kinds
 from minbert_fast.course.tasks import BUILT_IN
-from minbert_fast.data.columns import Columns, NoHeader, Reading, Wanted, find_columns
+from minbert_fast.data.columns import NoHeader, Reading, Wanted, find_columns
 from minbert_fast.data.complete_rows import CompleteRows
-from minbert_fast.data.examples import spread
+from minbert_fast.data.examples import Examples, spread
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.rows import Tally
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.kind import Stated
+from minbert_fast.kinds.kind import Kind, Stated
 
 _CLASSES_SHOWN = 20
 
@@ -24,7 +24,7 @@ def inspect_file(
     path: Path,
     task: str | None,
     texts: list[str] | None,
-    label: str | None,
+    label: list[str] | None,
     kind: str | None,
     model: str | None,
     reading: Reading,
@@ -37,14 +37,14 @@ def inspect_file(
     if task and kind:
         raise InputError(f"{task} has labels of its own kind; leave out --task or --kind")
     wanted = (BUILT_IN[task].wanted if task else Wanted()).given(texts, label)
-    rows = CompleteRows(columns := _with_any_label(path, wanted, reading))
-    if columns.label:
-        if task:
-            examples, labels = BUILT_IN[task].kind.read(rows), BUILT_IN[task].kind
-        else:
-            examples, labels = kinds.learn(rows, kind, Stated())
-        by_column, lines, notes = examples.texts, examples.lines, examples.notes
+    rows, examples, labels = _read(path, wanted, reading, task, kind)
+    columns, more = rows.columns, {}
+    if examples and labels:
         described = {"kind": labels.name} | labels.describe(examples.labels)
+        if examples.documents is not None:
+            more = {"documents": len(examples.documents)}
+        examples = labels.as_in_file(examples)
+        by_column, lines, notes = examples.texts, examples.lines, examples.notes
     else:
         numbers, by_row, _ = zip(*rows, strict=True)
         by_column, lines = [list(each) for each in zip(*by_row, strict=True)], np.array(numbers)
@@ -54,14 +54,16 @@ def inspect_file(
     found = {
         "format": columns.table.form,
         "text": list(columns.texts),
-        "label": columns.label or None,
+        "label": list(columns.labels) if columns.more_labels else columns.label or None,
         "examples": len(lines),
         "skipped": rows.skipped,
         **described,
+        **more,
         "words": spread(words),
     }
     if model:
-        found_in_tokens, more_notes = _in_tokens(model, by_column, lines, trusts_code)
+        cuts = labels is None or labels.cuts_texts
+        found_in_tokens, more_notes = _in_tokens(model, by_column, lines, cuts, trusts_code)
         found |= found_in_tokens
         notes += [f"{path}: {note}" for note in more_notes]
     return found | {"notes": notes}
@@ -82,19 +84,25 @@ def as_text(found: dict[str, Any]) -> str:
     return "\n".join([*lines, *(f"{'note':<10} {note}" for note in found["notes"])])
 
 
-def _with_any_label(path: Path, wanted: Wanted, reading: Reading) -> Columns:
-    """A file for prediction has none."""
+def _read(
+    path: Path, wanted: Wanted, reading: Reading, task: str | None, kind: str | None
+) -> tuple[CompleteRows, Examples | None, Kind | None]:
+    """A file for prediction has no labels."""
     try:
-        return find_columns(path, wanted, reading)
+        if task is None:
+            return kinds.learn(path, wanted, reading, kind, Stated())
+        known = BUILT_IN[task].kind
+        return (rows := CompleteRows(known.columns(path, wanted, reading))), known.read(rows), known
     except NoHeader:
         if wanted.is_label_default:
             with suppress(NoHeader):
-                return find_columns(path, replace(wanted, label="", needs_label=False), reading)
+                columns = find_columns(path, replace(wanted, label="", needs_label=False), reading)
+                return CompleteRows(columns), None, None
         raise
 
 
 def _in_tokens(
-    model: str, columns: list[list[Text]], lines: np.ndarray, trusts_code: bool
+    model: str, columns: list[list[Text]], lines: np.ndarray, cuts: bool, trusts_code: bool
 ) -> tuple[dict[str, Any], list[str]]:
     # These take seconds to import.
     from minbert_fast.data.tokenising import tokenise, unknown_token_notes
@@ -109,6 +117,7 @@ def _in_tokens(
     with loading(model):
         tokenizer = load_tokenizer(model, config := load_config(model, trusts_code), trusts_code)
     tokens = tokenise(tokenizer, columns, limit := longest_sequence(config))
-    notes = Tally.of(lines[tokens.cut]).notes("would cut", f"to {limit} tokens")
-    found = {"tokens": spread(tokens.lengths), "truncated": int(tokens.cut.sum())}
+    action, how = ("would cut", "to") if cuts else ("would cover", "with windows of")
+    notes = Tally.of(lines[tokens.cut]).notes(action, f"{how} {limit} tokens")
+    found = {"tokens": spread(tokens.lengths), "truncated": int(tokens.cut.sum()) if cuts else 0}
     return found, notes + case_notes(model, tokenizer) + unknown_token_notes(tokenizer, [tokens])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from minbert_fast.data.sources.memory import InMemory
@@ -18,6 +19,7 @@ from minbert_fast.training.engines.engine import PRECISIONS, Setup
 from minbert_fast.training.engines.plain import PlainSetup
 from minbert_fast.training.evaluation import Evaluator
 from minbert_fast.training.head_fits import HeadFits
+from minbert_fast.training.mining import mined
 from minbert_fast.training.plan import StagePlan, plan_stages
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.start import Start
@@ -47,10 +49,13 @@ class Job:
     resumed: Checkpoint | None
 
     @property
-    def splits_long_batches(self) -> bool:
+    def may_split_batches(self) -> bool:
         """DeepSpeed and a replayed graph each take a fixed number of micro-batches."""
-        is_free = isinstance(self.setup, PlainSetup) and not self.config.settings.graph_replay
-        return is_free and self.tokeniser.max_length > _BERTS_LENGTH
+        return isinstance(self.setup, PlainSetup) and not self.config.settings.graph_replay
+
+    @property
+    def splits_long_batches(self) -> bool:
+        return self.may_split_batches and self.tokeniser.max_length > _BERTS_LENGTH
 
 
 @contextmanager
@@ -83,8 +88,9 @@ def prepared(
             config = recipe.completed(config, corpus, start, facts)
             settings = config.settings
             model, tokeniser = with_heads(pretrained, settings, corpus.tasks, corpus.notes)
-            start.fill_heads(model)
-            plans = plan_stages(config, corpus, model, tokeniser)
+            start.fill_heads(model, corpus.notes)
+            mine = partial(mined, model=model, tokeniser=tokeniser, setup=setup, ranks=ranks)
+            plans = plan_stages(config, corpus, model, tokeniser, mine)
             evaluator = Evaluator(settings, corpus, model, tokeniser, ranks)
         corpus.notes += start.notes()
         corpus.notes += recipe.notes(settings, corpus, start, facts.layers, plans[-1].steps.stop)

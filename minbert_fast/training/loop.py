@@ -44,7 +44,11 @@ class Trainer:
         self.total_steps = job.plans[-1].steps.stop
         self.display = Display(visible=job.ranks.is_first)
         self.stepper = Stepper(
-            job.ranks, self.settings.seed, job.config.accumulation, job.splits_long_batches
+            job.ranks,
+            self.settings.seed,
+            job.config.accumulation,
+            job.splits_long_batches,
+            job.may_split_batches,
         )
         self.skips_in_a_row = 0
         self.softened: dict[str, Tensor] = {}  # Weights that the first step starts from.
@@ -284,7 +288,7 @@ class Trainer:
 
     def _predict(self, engine: Engine, limit: int | None = None) -> metrics.Outcomes:
         evaluator = self.job.evaluator
-        with self.display.bar("dev", sum(map(len, evaluator.rows(limit).values()))) as bar:
+        with self.display.bar("dev", evaluator.work(limit)) as bar:
 
             def after_batch(examples: int) -> None:
                 self._stop_if_asked(engine)

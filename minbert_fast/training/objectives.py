@@ -4,6 +4,7 @@ A step's rows are shared among ranks and micro-batches. `loss` gives one part's 
 mean loss, so the shares add up to the same gradient however the rows were split.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -28,6 +29,7 @@ class Objective(Protocol):
     lengths: np.ndarray  # The tokens that the encoder reads for each row number.
     extra_modules: set[str]  # What it uses besides the embeddings and the layers.
     compares_rows: bool = False  # If so, its loss depends on which rows share a micro-batch.
+    examples_a_row: int = 1  # The places that one takes in a batch.
 
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
@@ -71,16 +73,19 @@ class Pairs:
 class Supervised(Objective):
     """A task's own loss."""
 
-    def __init__(self, spec: HeadSpec, encoded: Encoded, weights: np.ndarray | None = None) -> None:
-        self.name, self.spec, self.encoded, self.weights = spec.task.name, spec, encoded, weights
-        self.lengths = encoded.lengths
+    def __init__(
+        self, spec: HeadSpec, encoded: Encoded, weights: np.ndarray | None = None, seed: int = 0
+    ) -> None:
+        self.name, self.spec, self.weights, self.seed = spec.task.name, spec, weights, seed
+        self.encoded, self.examples_a_row = spec.for_training(encoded), spec.examples_a_row
+        self.lengths = self.encoded.lengths
         self.rows = np.arange(len(self.lengths))
-        self.extra_modules = {f"heads.{self.name}", *_pooling_modules(spec.vector_pooling)}
+        self.extra_modules = {f"heads.{self.name}", *pooling_modules(spec.vector_pooling)}
 
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
     ) -> Tensor:
-        batch = self.encoded.take(rows)
+        batch = self.spec.varied(self.encoded.take(rows), (self.seed, 1 + step))
         losses = self.spec.losses(self.spec.outputs(model, batch), batch)
         return self._share(model, losses, rows, step_rows)
 
@@ -153,12 +158,30 @@ class Ranking(Objective):
     def __init__(self, task: str, pairs: Pairs) -> None:
         self.name, self.pairs = f"{task} ranking", pairs
         self.rows, self.lengths = np.flatnonzero(pairs.positive), pairs.lengths
-        self.extra_modules = _pooling_modules(pairs.pooling)
+        self.extra_modules = pooling_modules(pairs.pooling)
 
     def loss(
         self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
     ) -> Tensor:
         return self.pairs.loss(model, model.pool(self.pairs.groups(rows)), rows, step_rows)
+
+
+class OfVectors(Objective):
+    """A loss over the vectors of all of a step's rows, however they are shared out."""
+
+    @abstractmethod
+    def vectors(self, model: MultitaskModel, rows: np.ndarray) -> Tensor: ...
+
+    @abstractmethod
+    def of_vectors(self, vectors: Sequence[Tensor], parts: Sequence[np.ndarray]) -> Tensor:
+        """The step's loss, from what `vectors` gave for each part of its rows."""
+
+    def loss(
+        self, model: MultitaskModel, rows: np.ndarray, step_rows: np.ndarray, step: int
+    ) -> Tensor:
+        """Of these rows alone. For a step in several parts, the stepper caches gradients."""
+        vectors = self.vectors(model, rows)
+        return self.of_vectors([vectors], [rows]) if len(rows) else vectors.sum()
 
 
 class MaskedWords(Objective):
@@ -178,5 +201,5 @@ class MaskedWords(Objective):
         return F.cross_entropy(logits, words, reduction="sum") / max(1, predicted)
 
 
-def _pooling_modules(pooling: str) -> set[str]:
+def pooling_modules(pooling: str) -> set[str]:
     return {"pooler": {"bert.pooler"}, SENTENCE: {"sentence"}}.get(pooling, set())

@@ -1,22 +1,25 @@
 """Works out, before any training, what every stage trains and for how many steps."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
 import numpy as np
 
+from minbert_fast.data.examples import Examples
 from minbert_fast.data.masking import Masker
 from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
 from minbert_fast.kinds.head import Encoded, Model
+from minbert_fast.kinds.retrieval.head import RetrievalHead
 from minbert_fast.model.multitask import module_of
 from minbert_fast.settings.loading import Config
 from minbert_fast.settings.schema import Settings, Stage
 from minbert_fast.settings.task import TaskSettings
+from minbert_fast.training.contrasting import Contrasting
 from minbert_fast.training.corpus import Corpus, text_ids
 from minbert_fast.training.engines.engine import Terms
 from minbert_fast.training.objectives import (
@@ -31,6 +34,9 @@ from minbert_fast.training.stepping import Source
 from minbert_fast.training.tokeniser import RunTokeniser
 
 _SAMPLED_STEPS = 2000  # For a first guess at the tokens of a step.
+
+# From a task, its examples and a number, to so many negatives for each query.
+Mining = Callable[[str, Examples, int], list[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,12 @@ class StagePlan:
         sizes = np.array([len(source.objective.rows) for source in self.sources])
         weights = np.array([source.sampling_weight for source in self.sources])
         sampler = SAMPLERS[self.stage.sampling]
-        order = sampler(sizes, -(-sizes // self.batch_size), weights, len(self.steps), order_rng)
+        passes = np.array([source.steps_a_pass(self.batch_size) for source in self.sources])
+        examples = sizes * [source.objective.examples_a_row for source in self.sources]
+        order = sampler(examples, passes, weights, len(self.steps), order_rng)
         streams = [
-            shuffled_batches(source.objective.rows, self.batch_size, rng, source.balanced_classes)
-            for source, rng in zip(self.sources, rngs, strict=True)
+            shuffled_batches(x.objective.rows, x.rows_in(self.batch_size), rng, x.balanced_classes)
+            for x, rng in zip(self.sources, rngs, strict=True)
         ]
         for step, choice in zip(self.steps, order, strict=True):
             yield step, self.sources[choice], next(streams[choice])
@@ -82,14 +90,14 @@ class StagePlan:
 
 
 def plan_stages(
-    config: Config, corpus: Corpus, model: Model, tokeniser: RunTokeniser
+    config: Config, corpus: Corpus, model: Model, tokeniser: RunTokeniser, mine: Mining
 ) -> list[StagePlan]:
     settings, plans = config.settings, []
-    builder = _SourceBuilder(config, corpus, model, tokeniser)
+    builder = _SourceBuilder(config, corpus, model, tokeniser, mine)
     names = [name for name, _ in model.named_parameters()]
     for index, stage in enumerate(settings.resolved_stages(corpus.tasks)):
         sources, trainable = _what_trains(index, stage, builder.sources(stage), names, corpus.notes)
-        epoch = sum(math.ceil(len(each.objective.rows) / config.batch_size) for each in sources)
+        epoch = sum(each.steps_a_pass(config.batch_size) for each in sources)
         steps = range(max(1, round(stage.epochs * epoch)))
         plans.append(
             StagePlan(stage, sources, trainable, config.batch_size, (settings.seed, index), steps)
@@ -169,10 +177,10 @@ def _what_trains(
 
 class _SourceBuilder:
     def __init__(
-        self, config: Config, corpus: Corpus, model: Model, tokeniser: RunTokeniser
+        self, config: Config, corpus: Corpus, model: Model, tokeniser: RunTokeniser, mine: Mining
     ) -> None:
         self.settings, self.corpus = config.settings, corpus
-        self.specs, self.tokeniser = model.specs, tokeniser
+        self.specs, self.tokeniser, self.mine = model.specs, tokeniser, mine
         self.built: dict[tuple[str, str], Source] = {}
         self.encoded: dict[str, Encoded] = {}
         self.sides: dict[str, list[Sequences]] = {}
@@ -200,16 +208,27 @@ class _SourceBuilder:
         return self.sides[task]
 
     def _supervised(self, task: str, chosen: TaskSettings) -> Source:
-        examples, spec, encoded = self.corpus.train[task], self.specs[task], self._encoded(task)
+        examples, spec = self.corpus.train[task], self.specs[task]
+        if isinstance(spec, RetrievalHead):
+            return self._retrieval(spec, examples, chosen)
+        encoded = self._encoded(task)
         weights = spec.example_weights(examples.labels, chosen.choices())
         objective: Objective
         if chosen.ranking_weight:
             pairs = self._pairs(task, chosen)
             objective = WithRanking(spec, encoded, pairs, chosen.ranking_weight, weights)
         else:
-            objective = Supervised(spec, encoded, weights)
+            objective = Supervised(spec, encoded, weights, self.settings.seed)
         classes = examples.labels if chosen.oversample else None
         return Source(objective, chosen.loss_weight, chosen.sampling_weight, classes)
+
+    def _retrieval(self, spec: RetrievalHead, examples: Examples, chosen: TaskSettings) -> Source:
+        task, mined = spec.task.name, []
+        if chosen.mined_negatives:
+            mined = self.mine(task, examples, chosen.mined_negatives)
+            self.corpus.notes.append(f"{task}: mined {sum(map(len, mined)):,} negatives")
+        objective = Contrasting(spec, examples, self.tokeniser, mined, chosen.ranking_scale)
+        return Source(objective, chosen.loss_weight, chosen.sampling_weight)
 
     def _ranking(self, task: str, chosen: TaskSettings) -> Source:
         objective = Ranking(task, self._pairs(task, chosen))
@@ -224,7 +243,10 @@ class _SourceBuilder:
         return Pairs(sides, text_ids(examples), examples.labels == 1, pooling, chosen.ranking_scale)
 
     def _masked_words(self, stage: Stage) -> Source:
-        columns = [column for task in stage.tasks or () for column in self.corpus.train[task].texts]
+        tasks, train = self.corpus.tasks, self.corpus.train
+        columns = [
+            x for name in stage.tasks or () for x in tasks[name].kind.as_in_file(train[name]).texts
+        ]
         columns += [list(self.corpus.text_files[name]) for name in stage.text_files]
         texts = list(dict.fromkeys(text for column in columns for text in column))
         tokenizer = self.tokeniser.tokenizer

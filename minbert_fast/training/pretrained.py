@@ -11,15 +11,14 @@ from torch.utils.checkpoint import checkpoint
 from minbert_fast.data.wording import Wording
 from minbert_fast.encoder.grouped import stock_note
 from minbert_fast.errors import InputError, option
-from minbert_fast.families import RUNS_OWN_CODE, of_config, titles
+from minbert_fast.families import RUNS_OWN_CODE, of_config
 from minbert_fast.families.bert import Bert
-from minbert_fast.families.family import Family, is_decoder
-from minbert_fast.families.unlisted import Unlisted
+from minbert_fast.families.family import is_decoder
 from minbert_fast.families.views import Encoder
 from minbert_fast.kinds.head import HeadSpec
 from minbert_fast.kinds.kind import Task
 from minbert_fast.model.files import loading
-from minbert_fast.model.multitask import MultitaskModel, WordPredictor
+from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.model.pooling import SENTENCE
 from minbert_fast.model.sentence import SentenceModules
 from minbert_fast.model.sentence_files import UnknownModule
@@ -29,9 +28,9 @@ from minbert_fast.model.stock_loading import (
     load_encoder,
     load_sentence_modules,
     load_tokenizer,
-    load_word_predictor,
     longest_sequence,
 )
+from minbert_fast.model.word_head import load_word_head
 from minbert_fast.settings.schema import Settings
 from minbert_fast.training.start import Start
 from minbert_fast.training.tokeniser import RunTokeniser
@@ -79,7 +78,7 @@ def with_heads(
     name, bert, sentence = pretrained.name, pretrained.bert, pretrained.sentence
     config = bert.config
     specs = {
-        task: chosen.head_spec(tasks[task], config.hidden_size, sentence is not None)
+        task: chosen.head_spec(tasks[task], config.hidden_size, sentence)
         for task, chosen in settings.active_tasks.items()
     }
     limit = settings.max_length or longest_sequence(config)
@@ -102,7 +101,7 @@ def with_heads(
         if pretrained.lacks_pooler:
             notes.append(f"{name} has no pooler, so that starts from random weights")
     if any(stage.objective == "mlm" for stage in settings.stages):
-        model.mlm = _word_predictor(name, family, notes)
+        model.mlm = load_word_head(name, family, notes)
     for param in model.parameters():
         # Weights converted from TensorFlow keep transposed strides, which ZeRO cannot flatten.
         param.data = param.data.contiguous()
@@ -159,19 +158,3 @@ def _loses_its_positions(config: Any, positions: str) -> bool:
     if hasattr(config, RUNS_OWN_CODE):
         return False
     return isinstance(of_config(config), Bert) or positions.startswith("relative_key")
-
-
-def _word_predictor(name: str, family: Family, notes: list[str]) -> WordPredictor:
-    if isinstance(family, Unlisted):
-        raise InputError(
-            f"the objective mlm needs the masked-word head of a {titles()}, and {name} is none"
-        )
-    with loading(name):
-        stock, info = load_word_predictor(name)
-    transform, bias = family.word_predictor(stock)
-    missing = {param for key, param in stock.named_parameters() if key in info["missing_keys"]}
-    if not missing.isdisjoint(transform.parameters()):
-        notes.append(
-            f"{name} has no masked-language-model head, so that starts from random weights"
-        )
-    return WordPredictor(transform, bias)

@@ -104,27 +104,31 @@ def _completed_task(
 
     # No threshold changes the AUC, so it goes by what would have counted.
     goal = suited if chosen.metric == "auc" else chosen.metric
-    if chosen.head_spec(task, width=1).takes_a_threshold:
-        threshold = goal if goal in ("f1", "macro_f1") else kept and kept.threshold
+    if (spec := chosen.head_spec(task, width=1)).takes_a_threshold:
+        is_an_f1 = goal in ("f1", "macro_f1", "micro_f1")
+        threshold = goal if is_an_f1 else spec.usual_threshold or (kept and kept.threshold)
         chosen = chosen.with_defaults({"threshold": threshold} if threshold else {})
     return chosen
 
 
 def _fitted(config: Config, corpus: Corpus, start: Start, model: Facts) -> dict[str, Any]:
     settings, given = config.settings, config.settings.model_fields_set
-    rows = sum(map(len, corpus.train.values()))
-    epoch = sum(math.ceil(len(each) / config.batch_size) for each in corpus.train.values())
-    epochs = next((passes for limit, passes in _EPOCHS.items() if rows <= limit), 1)
+    sizes = _sizes(corpus)
+    epoch = sum(math.ceil(size / config.batch_size) for size in sizes)
+    heads = [task.kind.head_class() for task in corpus.tasks.values()]
+    epochs = next((passes for limit, passes in _EPOCHS.items() if sum(sizes) <= limit), 1)
+    epochs *= min(head.passes for head in heads)
     epochs = min(max(epochs, math.ceil(_FEWEST_STEPS / epoch)), _MOST_EPOCHS)
     is_one_stage = len(settings.stages) == 1
     fitted: dict[str, Any] = {
         "epochs": float(epochs),
-        "lr": _rate(corpus, start, model.layers),
+        "lr": min(_rate(corpus, start, model.layers), *(head.highest_rate for head in heads)),
         # In a deeper model, the lowest layers keep the same share of the rate.
         "layer_lr_decay": round(_DECAY_AT_12_LAYERS ** min(1, 12 / model.layers), 3),
         "keep_best": True,
         "curve_examples": _CURVE_EXAMPLES,
-        "fit_heads": settings.stages[0].objective == "tasks",
+        "fit_heads": settings.stages[0].objective == "tasks"
+        and any(head.fits_frozen_vectors for head in heads),
         "refit": any(_misses_a_tenth(corpus, name) for name in corpus.set_aside),
     }
     if model.sentence:
@@ -140,6 +144,10 @@ def _fitted(config: Config, corpus: Corpus, start: Start, model: Facts) -> dict[
     return fitted
 
 
+def _sizes(corpus: Corpus) -> list[int]:
+    return [task.kind.size(corpus.train[name]) for name, task in corpus.tasks.items()]
+
+
 def _rate(corpus: Corpus, start: Start, layers: int) -> float:
     rate = _RATE_AT_12_LAYERS * min(1, 12 / layers) ** 2
     if start.kept:  # It has less to learn, and more to lose.
@@ -150,12 +158,17 @@ def _rate(corpus: Corpus, start: Start, layers: int) -> float:
 
 def _points(config: Config, corpus: Corpus, steps: int) -> int:
     """Of the dev curve."""
-    scored = sum(min(len(each), _CURVE_EXAMPLES) for each in corpus.dev.values())
+    scored = sum(
+        corpus.tasks[name].kind.size(dev.first(_CURVE_EXAMPLES)) + len(dev.documents or ())
+        for name, dev in corpus.dev.items()
+    )
     affordable = steps * config.batch_size // (_TRAINED_FOR_EACH_SCORED * scored)
     return min(max(affordable, _FEWEST_POINTS), _MOST_POINTS)
 
 
 def _misses_a_tenth(corpus: Corpus, task: str) -> bool:
+    if not corpus.tasks[task].kind.head_class().fits_frozen_vectors:
+        return False
     return len(corpus.train[task]) <= max(_SMALL_FILE, _FEW_A_CLASS * _classes(corpus, task))
 
 
@@ -179,7 +192,7 @@ def notes(settings: Settings, corpus: Corpus, start: Start, layers: int, steps: 
         return []
     limits = [key for key in ("max_steps", "max_tokens") if getattr(settings, key)] or ["epochs"]
     keys = *limits, "lr", "layer_lr_decay", "eval_every", "patience", "fit_heads", "refit"
-    rows, depth = sum(map(len, corpus.train.values())), counted(layers, "layer")
+    rows, depth = sum(_sizes(corpus)), counted(layers, "layer")
     said = [f"The recipe for {rows:,} examples and {depth}: {', '.join(_listed(settings, keys))}"]
     for name, chosen in settings.active_tasks.items():
         own = _listed(chosen, filter(chosen.states, _SHOWN_OF_A_TASK))

@@ -21,7 +21,7 @@ class Request:
     train: str | None = None
     dev: str | None = None
     text: Sequence[str] | None = None
-    label: str | None = None
+    label: str | Sequence[str] | None = None
     kind: str | None = None
     task: str = "task"
     no_header: bool = False

@@ -33,11 +33,11 @@ def _write(
     constants, warnings = {}, []
     for name, outcome in outcomes.items():
         task, train_labels = tasks[name], job.corpus.train[name].labels
+        own, theirs = scores[name][task.metric.name], task.metric.worst
         if constant := baseline.best_constant(task, train_labels, outcome.labels):
-            constants[name] = constant
-            own, theirs = scores[name][task.metric.name], constant["scores"][task.metric.name]
-            if warning := baseline.warning(task, own, intervals[name], theirs):
-                warnings.append(warning)
+            constants[name], theirs = constant, constant["scores"][task.metric.name]
+        if warning := baseline.warning(task, own, intervals[name], theirs):
+            warnings.append(warning)
 
     with staged(final := job.output / "model", job.checkpoints.way_on) as partial:
         origin = _origin(job, scores, constants)

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.kinds.head import HeadSpec, Model
+from minbert_fast.kinds.keeping import ANOTHER_KIND, Kept, Unsuited
 from minbert_fast.kinds.kind import Kind, Task
-from minbert_fast.kinds.one_label.head import PooledHead
-from minbert_fast.kinds.one_label.keeping import Kept, Unsuited, keep, stock_head
 from minbert_fast.model.files import DESCRIPTION, HEADS_FILE, loading, model_file, model_json
 from minbert_fast.settings.default_recipe import FIRST_TO_KEEP_HEADS
 from minbert_fast.settings.loading import Config
 from minbert_fast.settings.task import TaskSettings
 
-_CLASSIFIER = "ForSequenceClassification"
-_STOCK_WEIGHTS = ("hidden.0.weight", "hidden.0.bias", "output.weight", "output.bias")
-_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+_STOCK_HEADS = (
+    *("ForSequenceClassification", "ForTokenClassification"),
+    *("ForQuestionAnswering", "ForMultipleChoice"),
+)
 
 
 class Start:
@@ -61,12 +61,13 @@ class Start:
                 notes.append(f"Not kept: {self._title(name)}: {reasons}")
         return notes
 
-    def fill_heads(self, model: Model) -> None:
-        for task, kept in self.kept.items():
-            spec = model.specs[task]
-            assert isinstance(spec, PooledHead)
+    def fill_heads(self, model: Model, notes: list[str]) -> None:
+        for task, spec in model.specs.items():
+            if (kept := self.kept.get(task)) is None:
+                spec.start(self.name, model, notes)
+                continue
             with loading(self.name):
-                earlier = self._weights(self._name_of(kept), model)
+                earlier = self._weights(kept, model)
                 model.heads[task].load_state_dict(kept.state(earlier, spec))
 
     @cached_property
@@ -82,7 +83,7 @@ class Start:
 
                 return dict(read_description(path, read_spec)[0])
         classes = self._config.get("architectures") or ()
-        return {name: None for name in classes if name.endswith((_CLASSIFIER, *_OTHER_HEADS))}
+        return {name: None for name in classes if name.endswith(_STOCK_HEADS)}
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -103,13 +104,16 @@ class Start:
             raise Unsuited("keep_head is false")
         if self._settings.layers and self._settings.layers != self._stock_config.num_hidden_layers:
             raise Unsuited("layers leaves out the layer that it reads")
-        earlier, is_stock = self._heads[name], self._heads[name] is None
-        if is_stock and name.endswith(_CLASSIFIER):
-            earlier = stock_head(self._stock_config, task)
-        if not isinstance(earlier, PooledHead):
-            raise Unsuited("it is for another kind of task")
+        head_class, is_stock = task.kind.head_class(), self._heads[name] is None
+        earlier = self._heads[name] or head_class.of_stock(name, self._stock_config, task)
+        if type(earlier) is not head_class:
+            raise Unsuited(ANOTHER_KIND)
+        if part := earlier.unknown_part():
+            raise Unsuited(f"it uses {part}, which is not registered")
+        if earlier.task.is_pair != task.is_pair:
+            raise Unsuited(f"it reads {'a pair' if earlier.task.is_pair else 'one text'}")
         may_widen = not chosen.classes and task.name not in BUILT_IN
-        kept = keep(earlier, task, chosen.loss, is_stock, may_widen)
+        kept = earlier.kept_for(task, chosen.loss, is_stock, may_widen)
         for key, value in kept.settings.items():
             if chosen.states(key) and getattr(chosen, key) != value:
                 raise Unsuited(f"its {key} is {value}, and the settings say {getattr(chosen, key)}")
@@ -121,19 +125,10 @@ class Start:
     def _title(self, name: str) -> str:
         return f"the head {'for ' if self._heads[name] else ''}{name} of {self.name}"
 
-    def _weights(self, name: str, model: Model) -> dict[str, Tensor]:
-        if self._heads[name]:
-            if (path := model_file(self.name, HEADS_FILE)) is None:
-                raise FileNotFoundError(f"{HEADS_FILE} is missing")
-            own = {key: x for key, x in load_file(path).items() if key.startswith(f"{name}.")}
-            return {key.removeprefix(f"{name}."): tensor for key, tensor in own.items()}
-        from minbert_fast.model.stock_loading import load_classifier
-
-        classifier, info = load_classifier(self.name)
-        if info["missing_keys"]:
-            raise ValueError(
-                f"its config names a {name}, and it lacks {min(info['missing_keys'])}; to start "
-                "a new head, set keep_head to false in the task's settings"
-            )
-        weights = (each.detach() for each in model.family.classifier_weights(classifier))
-        return dict(zip(_STOCK_WEIGHTS, weights, strict=True))
+    def _weights(self, kept: Kept, model: Model) -> dict[str, Tensor]:
+        if not self._heads[name := self._name_of(kept)]:
+            return kept.earlier.stock_state(self.name, model)
+        if (path := model_file(self.name, HEADS_FILE)) is None:
+            raise FileNotFoundError(f"{HEADS_FILE} is missing")
+        own = {key: x for key, x in load_file(path).items() if key.startswith(f"{name}.")}
+        return {key.removeprefix(f"{name}."): tensor for key, tensor in own.items()}

@@ -119,11 +119,16 @@ def test_a_label_with_two_readings_names_both(inspect, labels, readings):
 @pytest.mark.parametrize(
     "several", [["joy", "anger"], [0, 1, 0], {"text": ["Paris"], "answer_start": [3]}]
 )
-def test_several_labels_in_a_row_are_refused(inspect, several):
+def test_several_labels_in_a_row_are_no_class(inspect, several):
     for content in (json_lines([several, ["joy"]]), table([str(several), "['joy']"])):
-        assert "a task takes one label a row" in inspect(content)["error"]
+        assert "not one label" in inspect(content, "--kind=classes")["error"]
+        assert inspect(content).get("kind") == (
+            "multi-label" if isinstance(several, list) else None
+        )
 
 
-def test_two_label_columns_are_refused(inspect):
-    found = inspect("text,joy,anger\na,0,1\nb,1,0\n", "--label=joy", "--label=anger")
+def test_two_label_columns_are_no_class(inspect):
+    given = "text,joy,anger\na,0,1\nb,1,0\n", "--label=joy", "--label=anger"
+    assert inspect(*given)["classes"] == {"joy": 1, "anger": 1}
+    found = inspect(*given, "--kind=classes")
     assert "--label is given as joy and anger" in found["error"]

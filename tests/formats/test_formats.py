@@ -8,7 +8,9 @@ import pytest
 from safetensors.torch import load_file
 
 from minbert_fast import Predictor, train
+from minbert_fast.data.columns import Reading
 from minbert_fast.errors import InputError
+from minbert_fast.inference.commands import evaluate
 from minbert_fast.model import saving
 from minbert_fast.settings.loading import load_config
 from minbert_fast.training.job import prepared
@@ -49,6 +51,13 @@ def test_a_model_predicts_as_it_did(version):
         example = row["texts"] if len(row["texts"]) == 2 else row["texts"][0]
         (prediction,) = model.predict([example], row["task"]).tolist()
         assert prediction == same_prediction(row["prediction"])
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("kinds/*.csv")), ids=lambda path: path.stem)
+def test_a_model_of_the_other_kinds_scores_as_it_did(path):
+    expected = json.loads((STORED / "kinds/scores.json").read_bytes())[path.stem]
+    found = evaluate(STORED / "kinds/trained", path, path.stem, None, None, "fp32", Reading())
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("version", range(1, checkpoints.FORMAT_VERSION + 1))

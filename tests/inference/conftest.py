@@ -20,4 +20,4 @@ def small_chunks(monkeypatch):
     """So that a few rows span several."""
     monkeypatch.setattr("minbert_fast.inference.runner._CHUNK", 5)
     monkeypatch.setattr("minbert_fast.inference.search._VECTORS_PER_BLOCK", 4)
-    monkeypatch.setattr("minbert_fast.inference.search._QUERIES_PER_BLOCK", 2)
+    monkeypatch.setattr("minbert_fast.model.neighbours._QUERIES_PER_BLOCK", 2)

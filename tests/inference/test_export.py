@@ -12,8 +12,8 @@ import transformers
 from minbert_fast import Predictor
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.one_label.export import _EXAMPLE
 from minbert_fast.kinds.one_label.head import PooledHead
+from minbert_fast.kinds.stock_forms import EXAMPLE
 from tests.inference.saved import dev_examples, save_untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::minbert_fast.errors.TruncationWarning")
@@ -30,7 +30,7 @@ def export(request, tmp_path):
         source, folder = request.getfixturevalue(request.param), tmp_path / "stock"
         predictor, names = Predictor(save_untrained(tmp_path / "model", source, specs)), {}
         exec(predictor.export(folder), names)
-        (expected,) = predictor.predict([eval(_EXAMPLE[task != "sst"])])
+        (expected,) = predictor.predict([eval(EXAMPLE[task != "sst"])])
         assert names["prediction"] == pytest.approx(expected, rel=1e-3, abs=1e-5)
         assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors", ".md"}
         assert not any("minbert" in path.read_text() for path in folder.rglob("*.json"))
@@ -120,5 +120,5 @@ def test_exports_run_where_this_package_does_not_import(predictor, tmp_path):
     for task in LOSSES:
         program += [predictor.export(tmp_path / task, task), "found.append(prediction)"]
     printed = subprocess.check_output([sys.executable, "-c", "\n".join([*program, "print(found)"])])
-    expected = [predictor.predict([eval(_EXAMPLE[task != "sst"])], task)[0] for task in LOSSES]
+    expected = [predictor.predict([eval(EXAMPLE[task != "sst"])], task)[0] for task in LOSSES]
     assert json.loads(printed) == pytest.approx(expected, rel=1e-4)

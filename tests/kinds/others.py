@@ -23,7 +23,7 @@ class Simple(HeadSpec):
     def chosen(cls, task, choices):
         return cls(task)
 
-    def build_head(self, width, dropout):
+    def build_head(self, width, dropout, config):
         return nn.Linear(width, 2)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,21 +13,14 @@ from minbert_fast import Predictor
 from minbert_fast.cli import app
 from minbert_fast.errors import InputError
 from minbert_fast.kinds import KINDS, read_task
+from minbert_fast.kinds.structured import Structured
 from minbert_fast.report.page import write_page
 from minbert_fast.report.run_files import read_predictions
 from tests.kinds.others import OTHERS
+from tests.kinds.samples import SAMPLES, assert_close
 from tests.training.jobs import EXACT, Run, assert_same_run
 from tests.updates import assert_same_updates
 
-WORDS = ("a", "the", "film", "man", "dog", "is")
-# A label that a tiny model can learn from the words. A new kind needs a line here.
-LABELS = {
-    "classes": lambda words: words[0],
-    "ordered": lambda words: WORDS.index(words[0]) // 2,
-    "score": lambda words: 10.5 * WORDS.index(words[0]),
-    "point": lambda words: f"{WORDS.index(words[0]) // 2} {WORDS.index(words[0]) % 2}",
-    "tags": lambda words: " ".join("X" if word == "dog" else "O" for word in words),
-}
 LEARNING = {
     "minbert.max_steps": 80,
     "minbert.lr": 1e-2,
@@ -42,10 +36,9 @@ def command(*arguments):
 @pytest.fixture(scope="module", params=[*KINDS, *OTHERS])
 def case(request, tiny_bert, tmp_path_factory):
     name, folder, rng = request.param, tmp_path_factory.mktemp("kind"), np.random.default_rng(0)
-    for split, count in (("train", 200), ("dev", 30)):
-        texts = [rng.choice(WORDS, rng.integers(1, 5)).tolist() for _ in range(count)]
-        rows = [(" ".join(words), str(LABELS[name](words))) for words in texts]
-        (folder / split).write_text("\n".join(map(",".join, [("text", "label"), *rows])))
+    sample = SAMPLES[name]
+    sample.write(folder / "train", 200, rng)
+    rows = sample.write(folder / "dev", 30, rng)
     task = {"train": str(folder / "train"), "dev": str(folder / "dev"), "kind": name}
     # In fp32, as a saved model predicts in it.
     settings = {"minbert.tasks.own": task, "minbert.precision": "fp32"}
@@ -55,7 +48,8 @@ def case(request, tiny_bert, tmp_path_factory):
             patch.setitem(KINDS, each.name, each)
         patch.setattr("minbert_fast.report.page.write_page", lambda folder: None)
         trained = run.but(LEARNING | {"minbert.checkpoint_every": 60}, "trained").train()
-        texts, labels = zip(*rows, strict=True)
+        texts = [row[0] if sample.texts == 1 else row[: sample.texts] for row in rows]
+        labels = [row[-1] for row in rows] if len(sample.header) > sample.texts else None
         yield SimpleNamespace(
             name=name,
             run=run,
@@ -65,6 +59,7 @@ def case(request, tiny_bert, tmp_path_factory):
             file=folder / "dev",
             texts=texts,
             labels=labels,
+            is_structured=issubclass(KINDS[name], Structured),
         )
 
 
@@ -74,7 +69,8 @@ def test_it_learns(case):
 
 def test_inspect_reads_its_file(case):
     found = json.loads(command("inspect", case.file, "--kind", case.name, "--json").stdout)
-    assert found["examples"] == 30 and found["kind"] in KINDS
+    distinct = len({*case.texts}) if case.name == "retrieval" else len(case.texts)
+    assert (found["examples"], found["skipped"]) == (distinct, 0) and found["kind"] in KINDS
 
 
 def test_it_is_stored_whole(case):
@@ -85,10 +81,10 @@ def test_it_is_stored_whole(case):
 
 def test_encode_undoes_decode(case):
     kind = case.dev.task.kind
-    targets = kind.stack(list(map(kind.parse, case.labels)))
+    targets = case.run.but({}, "decoded").prepare().corpus.dev["own"].labels
     again = kind.encode(json.loads(json.dumps(kind.decode(targets).tolist())))
     for before, after in zip(targets, again, strict=True):
-        np.testing.assert_allclose(after, before)
+        assert_close(after, before)
 
 
 def test_evaluate_gives_the_runs_score_and_all_the_others(case, monkeypatch):
@@ -106,8 +102,8 @@ def test_evaluate_gives_the_runs_score_and_all_the_others(case, monkeypatch):
 
 
 def test_evaluate_warns_of_a_model_that_a_constant_beats(case, tmp_path):
-    if case.name in OTHERS:
-        pytest.skip("it has no constant answer")
+    if case.name not in ("classes", "ordered", "score"):
+        pytest.skip("no constant answer is right on every row")
     rows = map(",".join, [("text", "label"), *((text, case.labels[0]) for text in case.texts)])
     (path := tmp_path / "same.csv").write_text("\n".join(rows))
     result, main = command("evaluate", case.model, path), case.dev.task.metric.name
@@ -117,18 +113,23 @@ def test_evaluate_warns_of_a_model_that_a_constant_beats(case, tmp_path):
 
 
 def test_predict_gives_the_runs_predictions(case):
+    if case.name in ("retrieval", "masked-words"):
+        pytest.skip("it is asked other questions than dev's, which its own tests do")
     kind, model = case.dev.task.kind, Predictor(case.model)
     predictions = model.predict(case.texts)
-    for ours, stored in zip(kind.encode(predictions), case.dev.outcome.predictions, strict=True):
-        np.testing.assert_allclose(ours, stored, atol=1e-4)
-    printed = csv.DictReader(command("predict", case.model, case.file).stdout.splitlines())
-    cells = [row["prediction"].removeprefix("'") for row in printed]
-    assert cells == [str(kind.cell(each)) for each in predictions]
+    assert_close(predictions, kind.answers(case.dev.outcome.predictions))
+    lines = command("predict", case.model, case.file).stdout.splitlines()
+    printed = csv.DictReader(lines) if kind.fields else map(json.loads, lines)
+    for row, answer, texts in zip(printed, predictions, case.texts, strict=True):
+        for key, value in kind.record(answer, [texts]).items():
+            assert str(row[key]).removeprefix("'") == str(value)
     assert len(model.predict([])) == 0 and model.embed(["a"]).shape == (1, 32)
 
 
 def test_a_bad_label_is_named_by_its_line(case, tmp_path):
-    (path := tmp_path / "bad.csv").write_text(f"{case.file.read_text()}\na dog,purple")
+    if case.is_structured:
+        pytest.skip("it skips the row, which its own tests show")
+    (path := tmp_path / "bad.csv").write_text(f"{case.file.read_text()}a dog,purple")
     refusal = command("evaluate", case.model, path).stderr
     assert f'line 32: label is "purple"; expected {case.dev.task.kind}' in refusal
 
@@ -138,7 +139,10 @@ def test_the_update_does_not_depend_on_how_a_batch_is_shared(case):
     run = case.run.but(EXACT | {"minbert.tasks.own.max_train_examples": 7}, "whole").train()
     parts = run.but({"gradient_accumulation_steps": 8}, "parts").train()
     start = run.but({}, "untrained").prepare().model.state_dict()
-    assert_same_updates(parts.weights, run.weights, start)
+    # A softmax over the tokens ignores what is added to every one of them.
+    last_biases = ("own.output.bias", "layer.1.output.LayerNorm.bias")
+    ignored = last_biases if case.name == "question-answering" else ()
+    assert_same_updates(parts.weights, run.weights, start, ignored=ignored)
 
 
 def test_it_resumes_exactly(case):
@@ -146,10 +150,13 @@ def test_it_resumes_exactly(case):
 
 
 def test_the_page_shows_its_errors(case):
-    run = case.run.but({"minbert.max_steps": 1, "minbert.fit_heads": False}, "paged").train()
+    run = case.run.but(
+        {"minbert.max_steps": 1, "minbert.fit_heads": False, "minbert.lr": 0}, "paged"
+    ).train()
     write_page(run.output)
-    assert "<h2>own: label</h2>" in (page := (run.output / "report.html").read_text())
-    assert page.count('<td class="text">') == 10
+    page = (run.output / "report.html").read_text()
+    assert ("<h2>own: " if case.is_structured else "<h2>own: label</h2>") in page
+    assert page.split("Worst errors")[1].count("<tr>") == 1 + 10
 
 
 def test_it_exports_or_says_that_it_cannot(case, tmp_path, monkeypatch):
@@ -159,6 +166,30 @@ def test_it_exports_or_says_that_it_cannot(case, tmp_path, monkeypatch):
             model.export(tmp_path)
         return
     exec(model.export(tmp_path), names)
-    theirs = case.dev.task.kind.encode([names["prediction"]])
-    ours = case.dev.task.kind.encode(model.predict(["A fine film."]))
-    np.testing.assert_allclose(theirs, ours, atol=1e-4)
+    theirs, ours = names["prediction"], SAMPLES[case.name].exported(model)
+    if not case.is_structured:
+        theirs, ours = (case.dev.task.kind.encode([each]) for each in (theirs, ours))
+    assert_close(theirs, ours)
+
+
+def test_it_goes_on_from_its_own_model_and_from_its_export(case, tmp_path):
+    if case.name in OTHERS:
+        pytest.skip("it has no stock form")
+    Predictor(case.model).export(tmp_path)
+    for start in (case.model, tmp_path)[: 1 if case.name == "score" else 2]:
+        still = {"minbert.lr": 0, "minbert.max_steps": 1, "minbert.refit": False}
+        run = replace(case.run, model=start).but(still, f"from-{start.name}").train()
+        assert run.metrics["dev"]["overall"] == pytest.approx(
+            case.trained.metrics["dev"]["overall"], abs=1e-4
+        )
+
+
+def test_its_export_is_used_as_it_stands(case, tmp_path):
+    if not case.is_structured:
+        pytest.skip("a stock classifier does not say whether it reads pairs")
+    Predictor(case.model).export(tmp_path)
+    ours, stock = (
+        json.loads(command("evaluate", x, case.file).stdout) for x in (case.model, tmp_path)
+    )
+    for metric in case.dev.task.metrics:
+        assert stock[metric.name] == pytest.approx(ours[metric.name], rel=1e-4)

@@ -9,7 +9,7 @@ from minbert_fast.kinds.metrics import Outcome, RunningScore
 from minbert_fast.kinds.one_label import analysis
 from minbert_fast.kinds.one_label.classes import Classes
 from minbert_fast.kinds.one_label.score import Score
-from minbert_fast.kinds.one_label.threshold import best_threshold
+from minbert_fast.kinds.threshold import best_threshold
 
 
 def scores(kind, labels, predictions, confidences=None):

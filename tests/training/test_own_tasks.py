@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from minbert_fast import Predictor
 from minbert_fast.cli import app
 from minbert_fast.errors import InputError
-from minbert_fast.kinds.one_label.export import _EXAMPLE
+from minbert_fast.kinds.stock_forms import EXAMPLE
 from minbert_fast.report.run_files import read_predictions
 from tests import needs
 from tests.models import SAMPLE, same_prediction, sample_rows
@@ -102,7 +102,7 @@ def test_exports_predict_in_the_users_labels(run, tasks, tmp_path):
     model = Predictor(run.but({"minbert.tasks": tasks}).train().output / "model")
     for name, task in tasks.items():
         exec(model.export(tmp_path / name, name), names := {})
-        (expected,) = model.predict([eval(_EXAMPLE[task["text"] != "body"])], name).tolist()
+        (expected,) = model.predict([eval(EXAMPLE[task["text"] != "body"])], name).tolist()
         assert names["prediction"] == same_prediction(expected)
 
 

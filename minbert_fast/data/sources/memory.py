@@ -53,6 +53,12 @@ class InMemory:
         types = {type(cell) for cell in self._column(place) if cell is not None and cell == cell}
         return types.pop() if len(types) == 1 else None
 
+    def class_names(self, place: int) -> list[str]:
+        """What the numbers in a Dataset's column of lists stand for, if it says."""
+        features = self._data.features if _is_dataset(self._data) else {}
+        inner = getattr(features.get(self._keys[place]), "feature", None)
+        return list(getattr(inner, "names", ()))
+
     def _column(self, place: int) -> list[Any]:
         data, key = self._data, self._keys[place]
         if _is_frame(data):

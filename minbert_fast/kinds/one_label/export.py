@@ -1,30 +1,21 @@
 """The stock forms of a head on pooled vectors, and programs that read them as we would."""
 
-import copy
 import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
-from minbert_fast.errors import InputError
 from minbert_fast.kinds.head import Exporter
 from minbert_fast.kinds.one_label.head import PooledHead
 from minbert_fast.kinds.one_label.losses import Loss
+from minbert_fast.kinds.stock_forms import EXAMPLE, StockForm, loading, made_by_own_code
 from minbert_fast.model import heads
 from minbert_fast.model.multitask import is_built_in
-from minbert_fast.model.saving import Saved, save_stock
-from minbert_fast.model.sentence import Dense
-from minbert_fast.model.stock import IDENTITY, write_sentence_model
+from minbert_fast.model.saving import Saved
+from minbert_fast.model.stock import write_sentence_model
 
-# A stock classifier puts a layer and tanh between [CLS] and its output. For a head that has none,
-# the layer scales by this: tanh then changes no more than fp32 rounds, and the weights fit in fp16.
-_SHRINK = 2.0**-12
-_ACTIVATIONS = {"gelu": nn.GELU, "tanh": nn.Tanh, "relu": nn.ReLU}
-_EXAMPLE = {False: '"A fine film."', True: '("How do I swim?", "How can I learn to swim?")'}
 # By the type of the classes, as NumPy's letter for it.
 _READ_LABEL = {
     "O": 'result["label"]',
@@ -36,87 +27,32 @@ _READ_LABEL = {
 
 def exporter(saved: Saved, spec: PooledHead) -> Exporter:
     task, loss = spec.task.name, spec.build_loss()
-    head = saved.model.heads[task]
-    if not all(map(is_built_in, (type(head), loss.predict, loss.class_logits))):
-        raise InputError(f"{task} has no stock form: code of your own makes its predictions")
-    if not spec.compares_vectors and head.separate:
-        raise InputError(
-            f"the {spec.head} head of {task} has no stock form: it is a layer over two texts' "
-            "vectors. A cross-encoder, a dot-product and the cosine heads have one"
-        )
-    if spec.separate:
+    if not all(map(is_built_in, (type(saved.model.heads[task]), loss.predict, loss.class_logits))):
+        raise made_by_own_code(task)
+    if spec.compares_vectors:
         return partial(_write_bi_encoder, saved, spec)
-    family, config = saved.model.family, copy.deepcopy(saved.model.bert.config)
-    family.set_classifier(config, spec.pooling)
-    stock = family.classifier(config)
-    is_bare = stock == ("cls", "tanh") and spec.pooling in ("cls", "pooler") and not spec.hidden
-    has_one_layer = tuple(spec.hidden) == (config.hidden_size,)
-    if is_bare or (has_one_layer and stock == (spec.pooling, spec.activation)):
-        return partial(_write_classifier, saved, spec, config)
-    if spec.hidden and spec.activation not in _ACTIVATIONS:
-        raise InputError(
-            f"{task} has no stock form: only ModernBERT's classifier has {spec.activation}, after "
-            "one hidden layer and the pooling cls or mean"
-        )
-    return partial(_write_stack, saved, spec)
+    return partial(_write_layers, StockForm.of(saved, spec), spec)
 
 
-def _write_classifier(saved: Saved, spec: PooledHead, config: Any, folder: Path, name: str) -> str:
-    bert, loss = saved.model.bert, spec.build_loss()
-    head: Any = saved.model.heads[spec.task.name]
-    weight, bias = _output_layer(head, spec)
-    if spec.hidden:
-        pooler = head.hidden[0].state_dict()
-    elif spec.pooling == "pooler":
-        pooler = bert.pooler.dense.state_dict()
-    else:
-        width = weight.shape[1]
-        pooler = {"weight": _SHRINK * torch.eye(width), "bias": torch.zeros(width)}
-        weight = weight / _SHRINK
-    labels = ["score"] if loss.reads_a_score else loss.labels.names
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: index for index, label in enumerate(labels)}
-    # Or `pipeline` and `CrossEncoder` would each put a sigmoid on a single output.
-    config.problem_type = "regression" if loss.reads_a_score else "single_label_classification"
-    config.sentence_transformers = {"activation_fn": IDENTITY}
+def _write_layers(form: StockForm, spec: PooledHead, folder: Path, name: str) -> str:
+    loss = spec.build_loss()
+    # Or `pipeline` would put a sigmoid on a single output.
+    settings: dict[str, Any] = {
+        "problem_type": "regression" if loss.reads_a_score else "single_label_classification"
+    }
     if spec.threshold is not None:
-        config.threshold_in_bias = spec.threshold
-    with torch.random.fork_rng([]):
-        stock = transformers.AutoModelForSequenceClassification.from_config(config)
-    for part, module in stock.base_model.named_children():
-        if part in saved.model.family.parts:
-            module.load_state_dict(getattr(bert, part).state_dict())
-    hidden, last = saved.model.family.classifier_layers(stock)
-    hidden.load_state_dict(pooler)
-    last.load_state_dict({"weight": weight, "bias": bias})
-    save_stock(stock, folder)
-    if spec.task.is_pair:
-        return _cross_encoder_program(name, loss)
+        settings["threshold_in_bias"] = spec.threshold
+    names = ["score"] if loss.reads_a_score else loss.labels.names
+    form.write(folder, *_output_layer(form.head, spec), names, **settings)
+    if spec.task.is_pair or not form.is_classifier:
+        score = "float(outputs)" if spec.task.is_pair else "float(outputs[0])"
+        return f"{form.program(name)}prediction = {_reading(score, 'int(outputs.argmax())', loss)}"
     label = _READ_LABEL[loss.labels.values.dtype.kind]
     reading = _rounded('result["score"]', loss) if loss.reads_a_score else label
     return (
         "from transformers import pipeline\n\n"
         f'classify = pipeline("text-classification", {name}, truncation=True)\n'
-        f"(result,) = classify([{_EXAMPLE[False]}])\n"
-        f"prediction = {reading}"
-    )
-
-
-def _write_stack(saved: Saved, spec: PooledHead, folder: Path, name: str) -> str:
-    """Pooling and dense layers, which transformers' classifier cannot hold."""
-    head, loss = saved.model.heads[spec.task.name], spec.build_loss()
-    layers: Any = head.hidden
-    dense = [Dense(x.weight, x.bias, _ACTIVATIONS[spec.activation]()) for x in layers]
-    dense.append(Dense(*_output_layer(head, spec), nn.Identity()))
-    if spec.task.is_pair:
-        settings = {"model_type": "CrossEncoder", "activation_fn": IDENTITY}
-        write_sentence_model(saved, spec.pooling, folder, dense, settings)
-        return _cross_encoder_program(name, loss)
-    write_sentence_model(saved, spec.pooling, folder, dense, {})
-    reading = _reading("float(outputs[0])", "int(outputs.argmax())", loss)
-    return (
-        f"{_loading('SentenceTransformer', name)}"
-        f"outputs = model.encode({_EXAMPLE[False]})\n"
+        f"(result,) = classify([{EXAMPLE[False]}])\n"
         f"prediction = {reading}"
     )
 
@@ -126,8 +62,8 @@ def _write_bi_encoder(saved: Saved, spec: PooledHead, folder: Path, name: str) -
     similarity = "dot" if isinstance(head, heads.DotProduct) else "cosine"
     write_sentence_model(saved, spec.pooling, folder, [], {"similarity_fn_name": similarity})
     return (
-        f"{_loading('SentenceTransformer', name)}"
-        f"first, second = model.encode([{_EXAMPLE[True][1:-1]}])\n"
+        f"{loading('SentenceTransformer', name)}"
+        f"first, second = model.encode([{EXAMPLE[True][1:-1]}])\n"
         "similarity = float(model.similarity(first, second))\n"
         f"{_from_similarity(head, spec)}"
     )
@@ -169,19 +105,6 @@ def _threshold_shift(spec: PooledHead) -> float:
         return 0.0
     logit = math.log(spec.threshold / (1 - spec.threshold))
     return -logit if spec.build_loss().labels.positive else logit
-
-
-def _loading(kind: str, name: str) -> str:
-    return f"from sentence_transformers import {kind}\n\nmodel = {kind}({name})\n"
-
-
-def _cross_encoder_program(name: str, loss: Loss) -> str:
-    reading = _reading("float(outputs)", "int(outputs.argmax())", loss)
-    return (
-        f"{_loading('CrossEncoder', name)}"
-        f"(outputs,) = model.predict([{_EXAMPLE[True]}])\n"
-        f"prediction = {reading}"
-    )
 
 
 def _reading(score: str, place: str, loss: Loss) -> str:

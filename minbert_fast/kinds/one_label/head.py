@@ -8,22 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minbert_fast.data.long_texts import Text
 from minbert_fast.data.spellings import quoted
-from minbert_fast.data.tokenising import Tokeniser
-from minbert_fast.data.tokens import join
-from minbert_fast.families.views import Encoder
-from minbert_fast.kinds.head import Choices, Encoded, Exporter, Fit, Frozen, HeadSpec
+from minbert_fast.kinds import fitting
+from minbert_fast.kinds.head import Choices, Encoded, Exporter, Fit, Frozen
+from minbert_fast.kinds.keeping import Kept, Unsuited
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
-from minbert_fast.kinds.one_label import fitting
+from minbert_fast.kinds.one_label.classes import Classes
 from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.kinds.one_label.losses import LOSSES, Loss
-from minbert_fast.kinds.one_label.threshold import best_threshold
-from minbert_fast.model.fixed import Fixed, pooled
-from minbert_fast.model.heads import HEADS, Head, HeadShape, Layers, ScaledCosine
-from minbert_fast.model.multitask import MultitaskModel, is_built_in
-from minbert_fast.model.pooling import SENTENCE
+from minbert_fast.kinds.one_label.score import Score
+from minbert_fast.kinds.threshold import best_threshold
+from minbert_fast.kinds.vector_head import (
+    OnVectors,
+    head_of,
+    pooling_of,
+    stock_classifier,
+    stock_names,
+)
+from minbert_fast.model.heads import HEADS, Head, HeadShape, ScaledCosine
 
 if TYPE_CHECKING:
     from minbert_fast.model.saving import Saved
@@ -40,7 +43,7 @@ def _labels(task: Task) -> Labels:
 
 
 @dataclass(frozen=True)
-class PooledHead(HeadSpec):
+class PooledHead(OnVectors):
     head: str
     pooling: str
     loss: str
@@ -49,11 +52,12 @@ class PooledHead(HeadSpec):
     activation: str = "gelu"  # After each hidden layer.
     threshold: float | None = None  # The positive class is predicted from this probability on.
 
+    settings = ("head", "pooling", "loss", "hidden", "oversamples", "class_weights", "threshold")
+    fits_frozen_vectors = True
+
     @classmethod
     def chosen(cls, task: Task, choices: Choices) -> Self:
-        head = choices.head or ("cross-encoder" if task.is_pair else "linear")
-        apart = SENTENCE if choices.has_sentence_modules else "mean"
-        pooling = choices.pooling or (apart if HEADS[head].separate else "cls")
+        head, pooling = head_of(task, choices), pooling_of(task, choices)
         loss = choices.loss or _labels(task).default_loss
         shape = choices.hidden, choices.ordinal_exponent, choices.activation
         threshold = None if isinstance(choices.threshold, str) else choices.threshold
@@ -61,35 +65,38 @@ class PooledHead(HeadSpec):
 
     @classmethod
     def automatic(cls, task: Task, choices: Choices, examples: int) -> dict[str, Any]:
-        spec, has_own_pooling = cls.chosen(task, choices), choices.has_sentence_modules
-        stock, is_single = choices.classifier, spec.head in ("linear", "cross-encoder")
-        if not is_single or choices.pooling not in (None, "cls", stock.pooling):
-            return {}
-        if has_own_pooling and not choices.pooling:
-            if not task.is_pair:
-                return {"pooling": SENTENCE}
-            classes = _labels(task).classes
-            suits_a_cosine = not classes or (classes == 2 and examples <= _FEW_PAIRS)
-            if suits_a_cosine and not choices.head and not choices.hidden:
-                return {"head": "scaled-cosine"}
-        # The layers of transformers' classifiers.
-        layers = (
-            {} if choices.hidden else {"hidden_layers": 1, "hidden_activation": stock.activation}
-        )
-        return layers if stock.pooling == "cls" else layers | {"pooling": stock.pooling}
+        classes = _labels(task).classes
+        suits_a_cosine = not classes or (classes == 2 and examples <= _FEW_PAIRS)
+        is_open = not (choices.head or choices.pooling or choices.hidden)
+        if task.is_pair and choices.has_sentence_modules and suits_a_cosine and is_open:
+            return {"head": "scaled-cosine"}
+        return super().automatic(task, choices, examples)
+
+    @classmethod
+    def of_stock(cls, architecture: str, config: Any, task: Task) -> Self:
+        stock, names = stock_classifier(architecture, config), stock_names(config)
+        if config.problem_type == "multi_label_classification":
+            raise Unsuited("it gives several labels to a text")
+        labels: Labels = Classes("", names)
+        loss = "cross-entropy"
+        if len(names) == 1 and isinstance(task.kind, Score):
+            labels, loss = Score(""), "squared-error"
+        elif len(names) == 1 and config.problem_type == "regression":
+            raise Unsuited("it gives a score")
+        elif len(names) == 1:  # A reranker's logit.
+            labels, loss = Classes("", ("LABEL_0", "LABEL_1")), "binary-cross-entropy"
+        head, hidden = head_of(task, Choices()), (config.hidden_size,)
+        known = replace(task, kind=labels)
+        return cls(known, head, stock.pooling, loss, hidden, activation=stock.activation)
+
+    def kept_for(self, task: Task, loss: str | None, is_stock: bool, may_widen: bool) -> Kept:
+        from minbert_fast.kinds.one_label.keeping import keep
+
+        return keep(self, task, loss, is_stock, may_widen)
 
     def frozen_fit(self, is_untrained: bool) -> Fit | None:
-        # A user's own may not end in its output layer.
-        ends_in_a_layer = HEADS[self.head].forward is Layers.forward
-        if not ends_in_a_layer or _labels(self.task).classes > _MAX_FITTED_CLASSES:
-            return None
-
-        def fit(head: Layers, frozen: Frozen) -> None:
-            if is_untrained:
-                fitting.centre(head, frozen)
-            fitting.fit_outputs(self, head, frozen)
-
-        return fit
+        is_small = _labels(self.task).classes <= _MAX_FITTED_CLASSES
+        return fitting.whole_fit(self, is_untrained) if is_small else None
 
     def softened(self, head: Any, frozen: Frozen) -> dict[str, Tensor]:
         if self.build_loss().reads_a_score or self.compares_vectors:
@@ -98,8 +105,8 @@ class PooledHead(HeadSpec):
 
     def problem(self, choices: Choices) -> str | None:
         head, loss, labels = HEADS[self.head], self.build_loss(), _labels(self.task)
-        if head.texts != (texts := len(self.task.text_columns)):
-            return f"the {self.head} head takes {head.texts} text(s), not {texts}"
+        if problem := super().problem(choices) or self.texts_problem():
+            return problem
         if not loss.fits():
             return f"the {self.loss} loss cannot serve a label that is {labels}"
         if self.loss == "ordinal" and labels.classes > _MAX_ORDINAL_CLASSES:
@@ -115,7 +122,10 @@ class PooledHead(HeadSpec):
         if not labels.has_order and (choices.ranks_pairs or not head.has_layers):
             return f"no class is known to mean similar; {_LIST_THEM}, with that one last"
         if not labels.are_classes:
-            return super().problem(choices)
+            name = choices.first_stated("oversamples", "class_weights", "threshold")
+            return name and f"{name} needs classes, and this task has {labels.summary}"
+        if choices.threshold == "micro_f1":
+            return "threshold is micro_f1, which is a score of multi-label tasks"
         if choices.threshold and not self.takes_a_threshold:
             return "threshold needs two classes, and a loss that gives their probabilities"
         return _weights_problem(labels, choices.class_weights)
@@ -127,7 +137,7 @@ class PooledHead(HeadSpec):
     def build_loss(self) -> Loss:
         return LOSSES[self.loss](_labels(self.task), self.ordinal_exponent)
 
-    def build_head(self, width: int, dropout: float) -> Head:
+    def build_head(self, width: int, dropout: float, config: Any = None) -> Head:
         loss = self.build_loss()
         top_score = loss.labels.top if loss.reads_a_score else None
         shape = HeadShape(
@@ -136,24 +146,9 @@ class PooledHead(HeadSpec):
         return HEADS[self.head](shape)
 
     @property
-    def separate(self) -> bool:
-        return HEADS[self.head].separate
-
-    @property
     def compares_vectors(self) -> bool:
         head = HEADS[self.head]
         return not head.has_layers or (head is ScaledCosine and not self.hidden)
-
-    @property
-    def vector_pooling(self) -> str:
-        return self.pooling
-
-    def encode(
-        self, tokeniser: Tokeniser, texts: Sequence[Sequence[Text]], targets: np.ndarray | None
-    ) -> Encoded:
-        if self.pooling == SENTENCE:
-            texts = tokeniser.wording.of_example(texts, self.separate)
-        return super().encode(tokeniser, texts, targets)
 
     def example_weights(self, targets: np.ndarray, choices: Choices) -> np.ndarray | None:
         if not (given := choices.class_weights):
@@ -166,32 +161,6 @@ class PooledHead(HeadSpec):
             by_class[list(map(labels.parse, given))] = list(given.values())
             weights = by_class[places]
         return (weights / weights.mean()).astype(np.float32)
-
-    def outputs(self, model: MultitaskModel, batch: Encoded) -> Tensor:
-        """Logits or a score, [examples, the loss's outputs]."""
-        vectors = model.pool([(each, self.pooling) for each in batch.inputs])
-        return model.heads[self.task.name](*vectors)
-
-    def losses(self, outputs: Tensor, batch: Encoded) -> Tensor:
-        targets = torch.from_numpy(batch.targets).to(outputs.device, non_blocking=True)
-        return self.build_loss()(outputs, targets.float())
-
-    def fixed_losses(self, model: MultitaskModel, batch: Encoded) -> Fixed | None:
-        head, loss = model.heads[self.task.name], self.build_loss()
-        # A user's own may hold a state, or branch on a value.
-        if not (is_built_in(type(head)) and is_built_in(type(loss))):
-            return None
-        if not isinstance(encoder := model.encoder, Encoder):
-            return None
-        vectors = pooled(encoder, join(batch.inputs), model.pooling(self.pooling))
-        sides = len(batch.inputs)
-
-        def compute(numbers: Tensor, targets: Tensor) -> Tensor:
-            return loss(head(*vectors.compute(numbers).chunk(sides)), targets)
-
-        return Fixed(
-            vectors.key, (*vectors.inputs, torch.from_numpy(batch.targets).float()), compute
-        )
 
     def predictions(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
         if self.threshold is None:
@@ -244,9 +213,7 @@ class PooledHead(HeadSpec):
         return exporter(saved, self)
 
     def unknown_part(self) -> str | None:
-        if self.head not in HEADS:
-            return f"the head {self.head}"
-        return None if self.loss in LOSSES else f"the loss {self.loss}"
+        return super().unknown_part() or (None if self.loss in LOSSES else f"the loss {self.loss}")
 
 
 def _weights_problem(labels: Labels, weights: Mapping[str, float] | str | None) -> str | None:

@@ -21,7 +21,6 @@ from minbert_fast.kinds.one_label.score import COMMA_IS_UNCLEAR, THOUSANDS_COMMA
 
 _FEW = 20  # More whole numbers than this could as well be a score.
 _ORDERED_WORDS = (*NO_AND_YES, ("negative", "positive"), ("negative", "neutral", "positive"))
-_ONE_LABEL = "a task takes one label a row"
 _THOUSANDS_POINT = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _TWO_WHOLE_NUMBERS = re.compile(r"(0|[1-9]\d*),(0|[1-9]\d*)")
 _AMOUNT = re.compile(r"[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?([$€£¥]|[^\W\d]{1,5})")
@@ -47,7 +46,7 @@ def infer_labels(
     """`first_lines` has each spelling of a label, and the line where it first occurs."""
     column = _Column(file, name, first_lines)
     for label in filter(holds_several, column.spellings):
-        column.refuse(label, f"a list or an object, and {_ONE_LABEL}")
+        column.refuse(label, f"a list or an object, and not one label; see {_kind_option()}")
     if kind is None:
         _refuse_joined_labels(column)
         _refuse_amounts(column)
@@ -121,13 +120,13 @@ def _refuse_joined_labels(column: _Column) -> None:
         column.refuse(
             label,
             f"which could be a decimal ({label.replace(',', '.')}) or a list of two labels; for "
-            f"decimals give score as {_kind_option()}; as for lists, {_ONE_LABEL}",
+            f"decimals give score as {_kind_option()}; for lists give multi-label",
         )
     if label := _listed_names(column.spellings):
         column.refuse(
             label,
             f"which could be one class or a list of several labels; for one class give classes as "
-            f"{_kind_option()}; as for lists, {_ONE_LABEL}",
+            f"{_kind_option()}; for lists give multi-label",
         )
 
 

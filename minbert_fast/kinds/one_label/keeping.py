@@ -9,44 +9,27 @@ import torch
 from torch import Tensor
 
 from minbert_fast.data.spellings import number, quoted
-from minbert_fast.families import of_config
+from minbert_fast.kinds import fitting
 from minbert_fast.kinds.head import Fit, Frozen
+from minbert_fast.kinds.keeping import Kept, Unsuited, listed
 from minbert_fast.kinds.kind import Task
-from minbert_fast.kinds.one_label import fitting
 from minbert_fast.kinds.one_label.classes import Classes
 from minbert_fast.kinds.one_label.head import PooledHead
 from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.kinds.one_label.score import Score
 from minbert_fast.model.heads import HEADS, Layers
 
-_NAMES_SHOWN = 8
 
-
-class Unsuited(Exception):
-    """Why a head cannot serve a task, as the end of a sentence."""
-
-
-@dataclass(frozen=True)
-class Kept:
+@dataclass(frozen=True, kw_only=True)
+class KeptLabels(Kept):
     earlier: PooledHead
-    labels: Labels  # Of the head that goes on.
+    labels: Labels
     loss: str
-    sources: tuple[int | None, ...] = ()  # For each class, its place in the earlier head.
-    remarks: tuple[str, ...] = ()
     has_unknown_scale: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that the head's weights depend on."""
-        earlier = self.earlier
-        own = {
-            "head": earlier.head,
-            "pooling": earlier.pooling,
-            "hidden_layers": len(earlier.hidden),
-        }
-        if earlier.hidden:
-            own |= {"hidden_size": earlier.hidden[0], "hidden_activation": earlier.activation}
-        return own | {"loss": self.loss}
+        return super().settings | {"loss": self.loss}
 
     @property
     def threshold(self) -> float | None:
@@ -87,47 +70,26 @@ class Kept:
         return {**earlier, "output.weight": layer[:, :-1], "output.bias": layer[:, -1]}
 
 
-def stock_head(config: Any, task: Task) -> PooledHead:
-    """A transformers classifier's head, from its config, as it would serve that task."""
-    if (stock := of_config(config).classifier(config)) is None:
-        raise Unsuited("its layers have a form that no head of ours has")
-    if config.problem_type == "multi_label_classification":
-        raise Unsuited("it gives several labels to a text")
-    names = tuple(str(config.id2label[key]) for key in sorted(config.id2label))
-    labels: Labels = Classes("", names)
-    loss = "cross-entropy"
-    if len(names) == 1 and isinstance(task.kind, Score):
-        labels, loss = Score(""), "squared-error"
-    elif len(names) == 1 and config.problem_type == "regression":
-        raise Unsuited("it gives a score")
-    elif len(names) == 1:  # A reranker's logit.
-        labels, loss = Classes("", ("LABEL_0", "LABEL_1")), "binary-cross-entropy"
-    head, hidden = "cross-encoder" if task.is_pair else "linear", (config.hidden_size,)
-    known = replace(task, kind=labels)
-    return PooledHead(known, head, stock.pooling, loss, hidden, activation=stock.activation)
-
-
 def keep(
     earlier: PooledHead, task: Task, loss: str | None, is_stock: bool, may_widen: bool
 ) -> Kept:
-    """`loss` is the user's choice. With `may_widen`, the task gains the classes that it lacks."""
     before, labels = earlier.task.kind, task.kind
     assert isinstance(before, Labels)
-    if part := earlier.unknown_part():
-        raise Unsuited(f"it uses {part}, which is not registered")
-    if earlier.task.is_pair != task.is_pair:
-        raise Unsuited(f"it reads {'a pair' if earlier.task.is_pair else 'one text'}")
     if isinstance(before, Score) and isinstance(labels, Score):
         shared = min(before.high, labels.high) - max(before.low, labels.low)
         if not is_stock and 2 * shared < max(before.high - before.low, labels.high - labels.low):
             raise Unsuited(f"its scores run from {before.low:g} to {before.high:g}")
-        kept = Kept(earlier, labels, loss or earlier.loss, has_unknown_scale=is_stock)
+        kept = KeptLabels(
+            earlier=earlier, labels=labels, loss=loss or earlier.loss, has_unknown_scale=is_stock
+        )
     elif isinstance(before, Classes) and isinstance(labels, Classes):
         labels, sources, remarks = _matched(before, labels, is_stock, may_widen)
         is_alike = type(before) is type(labels) and before.classes == labels.classes
         goes_on_alike = is_alike and not is_stock
         loss = loss or (earlier.loss if goes_on_alike else labels.default_loss)
-        kept = Kept(earlier, labels, loss, sources, remarks)
+        kept = KeptLabels(
+            earlier=earlier, labels=labels, sources=sources, remarks=remarks, loss=loss
+        )
     else:
         raise Unsuited(f"it gives {before.summary}")
     if not _is_unchanged(kept) and not _can_convert(kept):
@@ -135,14 +97,14 @@ def keep(
     return kept
 
 
-def _is_unchanged(kept: Kept) -> bool:
+def _is_unchanged(kept: KeptLabels) -> bool:
     before, labels = kept.earlier.build_loss().labels, kept.labels
     has_same_classes = kept.sources == tuple(range(before.classes))
     has_same_range = (before.low, before.high) == (labels.low, labels.high)
     return has_same_classes and has_same_range and kept.loss == kept.earlier.loss
 
 
-def _can_convert(kept: Kept) -> bool:
+def _can_convert(kept: KeptLabels) -> bool:
     earlier = kept.earlier
     if HEADS[earlier.head].forward is not Layers.forward:
         return not HEADS[earlier.head].has_layers and not kept.labels.are_classes
@@ -162,19 +124,19 @@ def _matched(
             f"{quoted(new)} is its {quoted(old)}"
             for new, old in zip(labels.names, before.names, strict=True)
         ]
-        return labels, tuple(range(labels.classes)), (_listed(pairs),)
+        return labels, tuple(range(labels.classes)), (listed(pairs),)
     shared = {source for source in sources if source is not None}
     # 0 and 1 among more numbers are a yes and a no, and not two of those classes.
     is_other_job = labels.classes == 2 < before.classes and _are_numbers(labels)
     if len(shared) < (1 if may_widen else 2) or is_other_job:
-        raise Unsuited(f"its classes are {_listed(list(map(quoted, before.names)))}")
+        raise Unsuited(f"its classes are {listed(list(map(quoted, before.names)))}")
     new = [quoted(name) for name, x in zip(labels.names, sources, strict=True) if x is None]
     lacking = [place for place in range(before.classes) if place not in shared]
-    remarks = [f"it gains {_listed(new)}"] if new else []
+    remarks = [f"it gains {listed(new)}"] if new else []
     if lacking:
-        listed = _listed([quoted(before.names[place]) for place in lacking])
+        lost = listed([quoted(before.names[place]) for place in lacking])
         remarks.append(
-            f"it still has {listed}, with no examples" if may_widen else f"it loses {listed}"
+            f"it still has {lost}, with no examples" if may_widen else f"it loses {lost}"
         )
     takes_its_order = before.has_order and not labels.has_order and not new
     if may_widen and (lacking or takes_its_order):
@@ -212,8 +174,3 @@ def _widened(
 
 def _are_numbers(labels: Classes) -> bool:
     return None not in map(number, labels.names)
-
-
-def _listed(items: list[str]) -> str:
-    more = len(items) - _NAMES_SHOWN
-    return ", ".join(items[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

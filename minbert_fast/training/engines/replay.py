@@ -76,8 +76,8 @@ class Replayer:
         fixed = shares[0].fixed_loss(self._model)
         if fixed is None:
             warn_fallback(
-                "graph_replay has no effect on a step with a ranking loss, masked words, or a head "
-                "or a loss of your own"
+                "graph_replay has no effect on a step with a ranking loss, a head on tokens, "
+                "masked words, retrieval, reranking, or a head or a loss of your own"
             )
             return None
         key = fixed.key, *(each.shape for each in fixed.inputs)

@@ -20,6 +20,8 @@ def of_examples(examples: Examples, same_line_breaks: bool) -> str:
     digest = hashlib.sha256()
     for piece in _as_json(examples, same_line_breaks):
         digest.update(piece.encode())
+    if examples.documents is not None:
+        digest.update(examples.documents.keys)
     return digest.hexdigest()[:_DIGITS]
 
 

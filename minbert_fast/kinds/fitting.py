@@ -1,24 +1,32 @@
 """Sets a head's output layer from vectors that stay as they are."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minbert_fast.kinds.head import Frozen
-from minbert_fast.model.heads import Layers
+from minbert_fast.kinds.head import Fit, Frozen
+from minbert_fast.kinds.vector_head import OnVectors
+from minbert_fast.model.heads import HEADS, Layers
 from minbert_fast.model.linear_fit import fit_linear
-
-if TYPE_CHECKING:
-    from minbert_fast.kinds.one_label.head import PooledHead
 
 _SOFTENING = 0.5
 
 
+def whole_fit(spec: OnVectors, is_untrained: bool) -> Fit | None:
+    """None for a user's own head, which may not end in its output layer."""
+
+    def fit(head: Layers, frozen: Frozen) -> None:
+        if is_untrained:
+            _centre(head, frozen)
+        fit_outputs(spec, head, frozen)
+
+    return fit if HEADS[spec.head].forward is Layers.forward else None
+
+
 @torch.no_grad()
-def centre(head: Layers, frozen: Frozen) -> None:
+def _centre(head: Layers, frozen: Frozen) -> None:
     """An encoder's vectors share a large offset, which would hold tanh at its limits."""
     if head.is_stock:
         head.get_parameter("hidden.0.bias").copy_(-frozen.vectors[0].mean(0))
@@ -26,7 +34,7 @@ def centre(head: Layers, frozen: Frozen) -> None:
 
 @torch.no_grad()
 def fit_outputs(
-    spec: "PooledHead", head: Layers, frozen: Frozen, free: Sequence[int] | None = None
+    spec: OnVectors, head: Layers, frozen: Frozen, free: Sequence[int] | None = None
 ) -> None:
     """Only the `free` outputs change, or by default all."""
     features, loss = head.last_features(*frozen.vectors), spec.build_loss()

@@ -4,6 +4,7 @@ import numpy as np
 
 _CANDIDATES = 200
 _MOST_LOGIT = 30.0
+_LEAST_PROBABILITY = 1e-12
 
 
 def best_threshold(is_positive: np.ndarray, probabilities: np.ndarray, is_macro: bool) -> float:
@@ -29,3 +30,14 @@ def best_threshold(is_positive: np.ndarray, probabilities: np.ndarray, is_macro:
 
     best = max(np.linspace(logits.min(), logits.max(), _CANDIDATES), key=f1)
     return float(1 / (1 + np.exp(-best)))
+
+
+def best_shared_threshold(is_positive: np.ndarray, probabilities: np.ndarray) -> float:
+    """For the F1 of many labels together, where examples are plenty."""
+    order = np.argsort(-probabilities, kind="stable")
+    f1 = np.cumsum(is_positive[order]) / (np.arange(1, len(order) + 1) + is_positive.sum())
+    if not is_positive.any() or not np.isfinite(probabilities).all():
+        return 0.5
+    last = int(f1.argmax())
+    between = np.r_[probabilities[order], 0.0][last : last + 2].mean()
+    return float(between.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))

@@ -1,0 +1,1 @@
+"""The order of a query's passages, each read together with the query."""

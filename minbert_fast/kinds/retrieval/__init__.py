@@ -1,0 +1,1 @@
+"""The documents whose vectors are nearest to a query's."""

@@ -1,0 +1,1 @@
+"""Entities in a text, or a tag for each word."""
