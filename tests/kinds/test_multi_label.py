@@ -63,6 +63,11 @@ def test_a_bad_row_costs_that_row_alone(learn):
     assert "skipped 2 rows with a label that is neither 0 nor 1 (lines 3, 4)" in examples.notes[0]
 
 
+def test_labels_that_look_alike_are_noted(learn):
+    (note,) = learn(table(list, [["joy", "fear"], ["joy"], ["joy."], []])).examples.notes
+    assert 'the labels "joy" (2) and "joy." (1) look alike' in note
+
+
 def test_too_many_labels_are_refused(learn):
     with pytest.raises(InputError, match="more than 2,000 labels, the limit"):
         learn([{"text": "a", "labels": [f"l{x}", "b"]} for x in range(MAX_LABELS)])

@@ -18,6 +18,7 @@ from minbert_fast.kinds.by_name import f1_table
 from minbert_fast.kinds.kind import Kind, Stated, Table
 from minbert_fast.kinds.metrics import Metric, Outcome, ratio_of_sums
 from minbert_fast.kinds.multi_label.cells import Spelling, flags_in_each, mark_in
+from minbert_fast.kinds.one_label.doubts import look_alikes
 from minbert_fast.kinds.structured import BadRow, Row, Structured, check_limit, objects, sound
 
 if TYPE_CHECKING:
@@ -85,7 +86,10 @@ class MultiLabel(Structured):
                 f"and 1 for each label, give {option('label')} for each"
             )
         kind = cls(columns.label, names, spelling.mark, spelling.flagged, bool(columns.more_labels))
-        return kind.read(rows), kind
+        examples = kind.read(rows)
+        twins = look_alikes("labels", kind.describe(examples.labels)["classes"])
+        examples.notes += [f"{columns.path}: {note}" for note in twins]
+        return examples, kind
 
     def wanted(self, texts: tuple[str, ...]) -> Wanted:
         return Wanted(texts, self.column, more_labels=self.flagged[1:] if self.has_columns else ())

@@ -30,11 +30,7 @@ def doubts(labels: Labels, counts: Mapping[str, int]) -> list[str]:
         for label in _stand_ins(labels, counts)
     ]
     if labels.are_classes:
-        notes += [
-            f"the classes {quoted(first)} ({counts[first]:,}) and {quoted(second)} "
-            f"({counts[second]:,}) look alike; if they are one, mend the file"
-            for first, second in _twins(counts)
-        ]
+        notes += look_alikes("classes", counts)
     elif len(counts) < _MOST_COMPARED:
         notes += [
             f"{quoted(first)} and {quoted(second)} are one score; if they are codes, add "
@@ -43,6 +39,14 @@ def doubts(labels: Labels, counts: Mapping[str, int]) -> list[str]:
             if score(first) == score(second) and class_key(first) != class_key(second)
         ][:1]
     return notes[:_MOST_NOTES]
+
+
+def look_alikes(what: str, counts: Mapping[str, int]) -> list[str]:
+    return [
+        f"the {what} {quoted(first)} ({counts[first]:,}) and {quoted(second)} "
+        f"({counts[second]:,}) look alike; if they are one, mend the file"
+        for first, second in _twins(counts)
+    ][:_MOST_NOTES]
 
 
 def _stand_ins(labels: Labels, counts: Mapping[str, int]) -> Iterator[str]:
