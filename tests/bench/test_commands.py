@@ -77,7 +77,7 @@ def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
         return duel.run_duel(case, peer, setup)
 
     monkeypatch.setattr(suite, "run_duel", stopped_after_one)
-    assert "the last 3 comparisons: the run was stopped" in bench(tmp_path, "GELU").stdout
+    assert "the last 3 comparisons: the run was stopped" in bench(tmp_path, "bias + GELU").stdout
     assert len(saved(tmp_path)["comparisons"]) == 1
 
 
@@ -89,10 +89,10 @@ def test_a_case_that_fails_is_reported_and_a_later_call_adds_it(tmp_path, monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(suite, "run_duel", failing_first)
-        done = bench(tmp_path, "GELU")
+        done = bench(tmp_path, "bias + GELU")
     assert done.exit_code == 1 and "it FAILED: an illegal memory access" in done.stdout
     (measured,) = saved(tmp_path)["comparisons"]
-    later = suite.run("tiny", "GELU", tmp_path, goes_on=True)
+    later = suite.run("tiny", "bias + GELU", tmp_path, goes_on=True)
     assert "FAILED" not in later.tables() and not later.failed_cases
     assert [each == measured for each in saved(tmp_path)["comparisons"]] == [True, False]
 
@@ -112,13 +112,13 @@ def test_against_chooses_peers_by_name(tmp_path):
 
 def test_earlier_results_are_kept(tmp_path):
     (tmp_path / "bench.json").write_text("[1]")
-    assert "already holds a bench.json" in bench(tmp_path, "GELU").stderr
+    assert "already holds a bench.json" in bench(tmp_path, "bias + GELU").stderr
     assert saved(tmp_path) == [1]
 
 
 def test_an_output_that_is_a_file_is_an_error(tmp_path):
     (tmp_path / "file").touch()
-    assert "cannot write to" in bench(tmp_path / "file", "GELU").stderr
+    assert "cannot write to" in bench(tmp_path / "file", "bias + GELU").stderr
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -136,7 +136,7 @@ def test_check_names_a_wrong_kernel(factor, monkeypatch):
     monkeypatch.setattr(activation, "backward", lambda grad, *rest: real(grad * factor, *rest))
     done = CliRunner().invoke(app, ["check"])
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
-    assert done.exit_code == 1 and failed and all("GELU" in line for line in failed)
+    assert done.exit_code == 1 and failed and all("bias + GELU" in line for line in failed)
 
 
 @needs_no_gpu

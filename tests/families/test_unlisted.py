@@ -46,7 +46,8 @@ class OwnModel(transformers.BertModel):
     config_class = OwnConfig
 
     def forward(self, *args, **kwargs):
-        return (-super().forward(*args, **kwargs)[0],)
+        states = super().forward(*args, **kwargs)[0]
+        return transformers.modeling_outputs.BaseModelOutput(-states)
 """
 
 
@@ -86,7 +87,7 @@ def test_prediction_says_so_and_the_export_agrees(run):
         ({"minbert.graph_replay": True}, "cannot replay"),
         ({"minbert.activation_checkpointing": True}, "no activation_checkpointing for"),
         ({"minbert.tasks.sst.pooling": "pooler"}, "has no pooler"),
-        (MLM, "needs the masked-word head of a BERT"),
+        (MLM, "need the masked-word head of a BERT"),
     ],
 )
 def test_what_it_cannot_do_is_refused(tiny_bert, tmp_path, settings, cause):
