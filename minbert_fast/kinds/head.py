@@ -112,6 +112,7 @@ class HeadSpec(ABC):
     # For the automatic recipe.
     fits_frozen_vectors: ClassVar[bool] = False
     highest_rate: ClassVar[float] = math.inf
+    doubles_the_rate: ClassVar[bool] = False
     passes: ClassVar[int] = 1  # For each that classes would get.
 
     @classmethod

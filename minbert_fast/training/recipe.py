@@ -152,8 +152,11 @@ def _rate(corpus: Corpus, start: Start, layers: int) -> float:
     rate = _RATE_AT_12_LAYERS * min(1, 12 / layers) ** 2
     if start.kept:  # It has less to learn, and more to lose.
         return rate / 2
-    has_many_classes = all(_classes(corpus, name) >= _MANY_CLASSES for name in corpus.tasks)
-    return 2 * rate if has_many_classes else rate
+    has_much_to_learn = all(
+        _classes(corpus, name) >= _MANY_CLASSES or task.kind.head_class().doubles_the_rate
+        for name, task in corpus.tasks.items()
+    )
+    return 2 * rate if has_much_to_learn else rate
 
 
 def _points(config: Config, corpus: Corpus, steps: int) -> int:

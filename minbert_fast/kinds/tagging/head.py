@@ -49,7 +49,7 @@ class _Layout(NamedTuple):
 @dataclass(frozen=True)
 class TaggingHead(OnTokens):
     job, pipeline = "ForTokenClassification", "token-classification"
-    highest_rate, passes = 3e-4, 2
+    doubles_the_rate, passes = True, 2
 
     @property
     def kind(self) -> Tagging:
