@@ -85,6 +85,10 @@ class Columns:
             raise InputError(f"{self.path}: two columns are named {name}; rename one")
         return names.index(plain_name(name)) if plain_name(name) in names else None
 
+    def first_present(self, names: Iterable[str]) -> Names:
+        """The first of those that the file has, or none."""
+        return tuple(name for name in names if self.place(name) is not None)[:1]
+
     @property
     def found(self) -> Wanted:
         """For another file of the same task."""

@@ -42,7 +42,7 @@ class NamedRows:
     """A row's name is in the first of the `ids` that the file has, or else its number from 0."""
 
     def __init__(self, columns: Columns, ids: Sequence[str]) -> None:
-        self._ids = [name for name in ids if columns.place(name) is not None][:1]
+        self._ids = columns.first_present(ids)
         self._source = Rows(columns, [*columns.texts, *self._ids])
         self._kept = KeptRows(self._source, columns.path)
         self._columns, self._formulas = columns, Tally()

@@ -185,10 +185,8 @@ class Runner:
                 score.add(outcome)
             count, total_loss = count + len(outcome), total_loss + float(outcome.losses.sum())
         by_name = {score.metric.name: score.value for score in scores}
-        name = spec.task.metric.name
-        if labels and (
-            constant := best_constant(spec.task, whole := np.concatenate(labels), whole)
-        ):
+        whole, name = np.concatenate(labels or [kind.stack([])]), spec.task.metric.name
+        if constant := best_constant(spec.task, whole, whole):
             by_name[f"constant_{name}"] = constant["scores"][name]
         return {"examples": count, **by_name, "loss": total_loss / count}
 
@@ -212,9 +210,8 @@ class Runner:
         return map(encoded.take, by_token_budget(np.arange(len(lengths)), lengths, budget))
 
     def _sweep(self, spec: HeadSpec, encoded: Encoded) -> Tensor:
-        self.cut_documents += (
-            len(encoded.cut_rows) if isinstance(encoded, Prompted) and encoded.are_documents else 0
-        )
+        if isinstance(encoded, Prompted) and encoded.are_documents:
+            self.cut_documents += len(encoded.cut_rows)
         return torch.cat([self._infer(spec.outputs, batch) for batch in self._in_batches(encoded)])
 
     def _infer(self, compute: Callable[[Model, Encoded], Tensor], batch: Encoded) -> Tensor:

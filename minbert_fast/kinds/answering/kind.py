@@ -48,7 +48,7 @@ class Answering(Structured):
         first = next(possible_tables(path, reading.encoding, not reading.no_header), None)
         tables = [squad(first)] if first and "paragraphs" in first.names else None
         found = find_columns(path, cls.with_usual_names(wanted), reading, tables)
-        offsets = (OFFSET,) if found.label and found.place(OFFSET) is not None else ()
+        offsets = found.first_present([OFFSET]) if found.label else ()
         return replace(found, more_labels=offsets, keeps_spaces=True)
 
     @classmethod

@@ -95,7 +95,7 @@ def _texts(*usual: str) -> Wanted:
 
 class _NamedTexts:
     def __init__(self, columns: Columns) -> None:
-        self._ids = [name for name in IDS if columns.place(name) is not None][:1]
+        self._ids = columns.first_present(IDS)
         self.rows = Rows(columns, [*self._ids, "title", *columns.texts])
 
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
