@@ -37,7 +37,7 @@ function(add_product_library precision unit)
     return()
   endif()
   add_native_library(${name} csrc/product/product.cpp csrc/product/activation.cpp
-                     csrc/cpu/runtime.cpp)
+                     csrc/frozen/layer.cpp csrc/cpu/runtime.cpp)
   string(TOUPPER ${precision} macro)
   target_compile_definitions(${name} PRIVATE MINBERT_${macro})
   # Without fused multiply-adds, int8 gives the bits that its PyTorch reference gives.

@@ -15,7 +15,7 @@
 namespace minbert {
 
 // Raise it, here and in abi.py, whenever an exported function or its types change.
-constexpr int32_t kAbiVersion = 3;
+constexpr int32_t kAbiVersion = 4;
 
 enum class Dtype : int32_t { kFloat32, kBFloat16, kFloat16 };
 

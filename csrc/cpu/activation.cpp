@@ -1,12 +1,9 @@
 // A feed-forward block's activation: after a bias, or as a gate.
 #include "cpu/distributions.h"
-#include "cpu/dropout.h"
-#include "cpu/runtime.h"
+#include "cpu/forward.h"
 
 namespace minbert {
 namespace {
-
-enum Activation : int32_t { kGelu, kGeluTanh, kRelu };  // As in minbert_fast/ops/abi.py.
 
 // One vector's arithmetic is a long chain, so several go together, and CMakeLists.txt has the
 // compiler interleave them.

@@ -4,22 +4,9 @@
 // then run down the lanes, and never across them.
 #include <cfloat>
 
-#include "cpu/distances.h"
-#include "cpu/dropout.h"
-#include "cpu/matrix.h"
-#include "cpu/runtime.h"
+#include "cpu/forward.h"
 
 namespace minbert {
-
-struct Sequences {
-  const int64_t* offsets;  // [count + 1]
-  int64_t count, heads, head_size;
-};
-
-// What the backward pass needs to rebuild one query's weights.
-struct Softmax {
-  float peak, inv_total;
-};
 
 namespace {
 
@@ -260,9 +247,10 @@ void backward(Head head, Array grad, Array qkv, Array out, const Softmax* stats,
   head.store(head.in(grad_qkv, kValue), dv, head.length);
 }
 
-// Neighbouring heads share cache lines and pages, so a thread takes a few. With long sequences,
-// that would leave one thread to finish alone.
+// Neighbouring heads share cache lines and pages, so a thread takes a few. With long sequences or
+// a single one, that would leave one thread to finish alone.
 int64_t heads_per_task(Sequences sequences) {
+  if (sequences.count == 1) return 1;
   return sequences.offsets[sequences.count] > 8 * kBlock * sequences.count ? 1 : 4;
 }
 

@@ -1,13 +1,7 @@
 // LayerNorm of a sum that is never stored: the backward pass adds it up again from the inputs.
-#include "cpu/dropout.h"
-#include "cpu/runtime.h"
+#include "cpu/forward.h"
 
 namespace minbert {
-
-struct Norm {
-  Array weight, bias;
-  float eps;
-};
 
 struct Lookup {
   Array table;

@@ -1,5 +1,5 @@
 // Rotary positions: element i of a query or a key turns with element i + head_size / 2.
-#include "cpu/runtime.h"
+#include "cpu/forward.h"
 
 namespace minbert {
 

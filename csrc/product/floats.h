@@ -33,6 +33,14 @@ inline void pack_right(Tile strips, const Operand& right, Range lines, Range dep
   right.read<Words>(strips, lines, depth);
 }
 
+inline void pack_left_lines(Tile to, const Operand& left, Range lines, Range depth,
+                            const float* = nullptr) {
+  left.read<Words>(to, lines, depth);
+  for (int64_t s = 0; s < lines.pieces(kWidth); ++s) {
+    arrange_left(to[s], depth.pieces(kDepthStep) * kWidth);
+  }
+}
+
 // In the order of memory, whichever way the lines run.
 inline void pack_left(Tile strips, const Operand& left, int64_t) {
   parallel_for(ceil_div(left.rows, kLineStep), 1, [&](int64_t task) {
@@ -40,10 +48,7 @@ inline void pack_left(Tile strips, const Operand& left, int64_t) {
     const Range lines = left.transposed ? left.lines() : part;
     const Range depth = left.transposed ? part : left.depth();
     const Tile to{strips[lines.begin / kWidth] + depth.begin / kPerWord, strips.stride};
-    left.read<Words>(to, lines, depth);
-    for (int64_t s = 0; s < lines.pieces(kWidth); ++s) {
-      arrange_left(to[s], depth.pieces(kDepthStep) * kWidth);
-    }
+    pack_left_lines(to, left, lines, depth);
   });
 }
 

@@ -10,6 +10,9 @@ namespace minbert {
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
+// One cache line more than a strip needs, or its neighbours would compete for the same cache sets.
+constexpr int64_t padded(int64_t vectors) { return vectors + 64 / sizeof(Vec); }
+
 struct Range {
   int64_t begin, end;
 

@@ -26,9 +26,6 @@ struct Slabs {
   int64_t vectors() const { return kHeaderVectors + depth / kPerWord; }
 };
 
-// One cache line more than a strip needs, or its neighbours would compete for the same cache sets.
-int64_t padded(int64_t vectors) { return vectors + 64 / sizeof(Vec); }
-
 // Adds one slab's terms to a block of the output. Between slabs they wait in `totals`. Returns
 // the sum of squares of what it stored.
 double multiply_slab(Tile left, Tile slab, Range rows, Range columns, Range depth, bool is_last,

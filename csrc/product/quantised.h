@@ -105,19 +105,25 @@ MINBERT_INLINE Vec word(Vec a, Vec b, Vec c, Vec d) {
   return (Vec)(sum + (kShift - kRounderBits) * kBytes);
 }
 
+// The words' first halves take one group, and their second halves the next. Returns their end.
+template <int kShift>
+MINBERT_INLINE Vec* write_words(Vec* words, const Vec* v, Vec first_factor, Vec second_factor) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kGroup; i += 2) {
+    *words++ = word<kShift>(v[i] * first_factor, v[i + 1] * first_factor,
+                            v[kGroup + i] * second_factor, v[kGroup + i + 1] * second_factor);
+  }
+  return words;
+}
+
 // Rotates `from` into `values`, which may be the same. Returns the number of words.
 template <int kShift>
 int64_t quantise(Vec* strip, const Vec* from, Vec* values, int64_t rotated) {
   const Vec factor = factors(values, rotated, rotate(from, values, rotated));
   strip[0] = 1.0f / factor;
   Vec *words = strip + kHeaderVectors, *next = words;
-  // The words' first halves take one group, and their second halves the next.
   for (const Vec* v = values; v < values + rotated; v += 2 * kGroup) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kGroup; i += 2) {
-      *next++ = word<kShift>(v[i] * factor, v[i + 1] * factor, v[kGroup + i] * factor,
-                             v[kGroup + i + 1] * factor);
-    }
+    next = write_words<kShift>(next, v, factor, factor);
   }
   const int64_t count = round_up(rotated, kDepthStep) / kPerWord;
   std::fill(next, words + count, Vec{});
@@ -178,24 +184,31 @@ inline void pack_right(Tile strips, const Operand& right, Range lines, Range dep
   });
 }
 
-inline void pack_left(Tile strips, const Operand& left, int64_t slab_depth) {
+// Of one slab. Any `balance` has a factor for each column of the operand.
+inline void pack_left_lines(Tile to, const Operand& left, Range lines, Range depth,
+                            const float* balance = nullptr) {
   using namespace quantising;
+  const auto place = [](int64_t) { return staging(); };
+  for_each_strip(left, lines, depth, place, [&](int64_t s, Vec* elements, int64_t count) {
+    for (int64_t i = 0; balance && i < depth.size(); ++i) elements[i] *= balance[depth.begin + i];
+    auto* outliers = reinterpret_cast<Outlier*>(to[s] + 1);
+    if (left.spared) {
+      take_outliers(outliers, elements, count);
+    } else {
+      outliers->place = Ints{} - 1;
+    }
+    arrange_left(to[s] + kHeaderVectors, quantise<kLeftShift>(to[s], elements, elements, count));
+  });
+}
+
+inline void pack_left(Tile strips, const Operand& left, int64_t slab_depth) {
+  constexpr int64_t kLines = quantising::kLinesTogether;
   const int64_t slabs = left.depth().pieces(slab_depth);
-  parallel_for(left.lines().pieces(kLinesTogether) * slabs, 1, [&](int64_t task) {
-    const Range lines = left.lines().piece(task / slabs, kLinesTogether);
-    const Range depth = left.depth().piece(task % slabs, slab_depth);
+  parallel_for(left.lines().pieces(kLines) * slabs, 1, [&](int64_t task) {
+    const Range lines = left.lines().piece(task / slabs, kLines);
     const int64_t offset = task % slabs * (kHeaderVectors + slab_depth / kPerWord);
-    const auto place = [](int64_t) { return staging(); };
-    for_each_strip(left, lines, depth, place, [&](int64_t s, Vec* elements, int64_t count) {
-      Vec* strip = strips[lines.begin / kWidth + s] + offset;
-      auto* outliers = reinterpret_cast<Outlier*>(strip + 1);
-      if (left.spared) {
-        take_outliers(outliers, elements, count);
-      } else {
-        outliers->place = Ints{} - 1;
-      }
-      arrange_left(strip + kHeaderVectors, quantise<kLeftShift>(strip, elements, elements, count));
-    });
+    pack_left_lines({strips[lines.begin / kWidth] + offset, strips.stride}, left, lines,
+                    left.depth().piece(task % slabs, slab_depth));
   });
 }
 

@@ -43,7 +43,7 @@ MINBERT_INLINE void zero_sums() {
 }
 
 // Calls use(row, strip, sum) for the whole tile.
-template <class Use>
+template <int = kTileRows, bool = false, class Use>
 MINBERT_INLINE void sum_tile(Tile left, int64_t, Tile right, int64_t words, Prefetches& prefetches,
                              Use use) {
   settle_memory();

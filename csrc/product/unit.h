@@ -62,15 +62,12 @@ constexpr int kLeftShift = 107;
 MINBERT_INLINE Sum add_product(Sum sum, Vec left, Vec right) {
   return sum + (Sum)_mm512_maddubs_epi16((__m512i)left, (__m512i)right);
 }
-MINBERT_INLINE Ints add_halves(Sum sum) {
-  return (Ints)_mm512_madd_epi16((__m512i)sum, (__m512i)(Sum{} + 1));
+MINBERT_INLINE Ints add_halves(Sum sum, Sum multiples) {
+  return (Ints)_mm512_madd_epi16((__m512i)sum, (__m512i)multiples);
 }
 #else
 MINBERT_INLINE Sum add_product(Sum sum, Vec left, Vec right) {
   return sum + (Sum)_mm256_maddubs_epi16((__m256i)left, (__m256i)right);
-}
-MINBERT_INLINE Ints add_halves(Sum sum) {
-  return (Ints)_mm256_madd_epi16((__m256i)sum, (__m256i)(Sum{} + 1));
 }
 #endif
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.errors import InputError, warn_fallback
-from minbert_fast.ops import backend, memory, modes
+from minbert_fast.ops import backend, memory, modes, torch_internals
 from minbert_fast.ops._activation import bias_gelu
 from minbert_fast.ops.cpu.product import Operand
 from minbert_fast.ops.products import has_own_products, multiply
@@ -83,7 +83,7 @@ def _takes_int8(*tensors: Tensor) -> bool:
     return _int8_runs_on(*others, *(str(x.dtype) for x in tensors if x.dtype not in _FLOATS))
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def _int8_runs_on(*other_kinds: str) -> bool:
     reason = f"it was given {other_kinds[0]}" if other_kinds else modes.transform_reason()
     if reason:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-VERSION = 3  # kAbiVersion, in csrc/common/abi.h.
+VERSION = 4  # kAbiVersion, in csrc/common/abi.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu")  # Activation, in csrc/cpu/activation.cpp.
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu")  # Activation, in csrc/cpu/forward.h.
 # The bits of minbert_features, in csrc/cpu/features.cpp.
 FEATURES = ("amd", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx", "arm_dot")
 
@@ -46,6 +46,51 @@ Output = _struct(
     rows=c_int64,
     columns=c_int64,
     measured=c_int32,
+)
+FrozenLinear = _struct(
+    "FrozenLinear",
+    packed=c_void_p,
+    bias=c_void_p,
+    balance=c_void_p,
+    outputs=c_int64,
+    inputs=c_int64,
+)
+FrozenLayer = _struct(
+    "FrozenLayer",
+    query_key_value=FrozenLinear,
+    attention_output=FrozenLinear,
+    expansion=FrozenLinear,
+    contraction=FrozenLinear,
+    attention_norm=Norm,
+    feed_forward_norm=Norm,
+    final_norm=Norm,
+    window=Window,
+    head_size=c_int64,
+    activation=c_int32,
+    is_pre_norm=c_int32,
+    is_gated=c_int32,
+)
+FrozenBatch = _struct(
+    "FrozenBatch",
+    offsets=c_void_p,
+    sequences=c_int64,
+    bias=ByDistance,
+    cosines=c_void_p,
+    sines=c_void_p,
+    states=c_void_p,
+    wanted=c_void_p,
+    wanted_count=c_int64,
+    out=c_void_p,
+    workspace=c_void_p,
+    threads=c_int64,
+)
+ForwardKernels = _struct(
+    "ForwardKernels",
+    attention_forward=c_void_p,
+    rotary=c_void_p,
+    layer_norm_forward=c_void_p,
+    bias_activation_forward=c_void_p,
+    gate_forward=c_void_p,
 )
 AdamWTensor = _struct(
     "AdamWTensor",
@@ -88,6 +133,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "embedding_backward": (None, Rows, Array, Embeddings, Norm, Dropout, c_void_p, c_void_p),
     "product_workspace_bytes": (c_int64, Operand),
     "product": (c_double, Operand, Operand, Output, c_void_p, c_int64),
+    "frozen_bytes": (c_int64, ctypes.POINTER(FrozenLinear)),
+    "freeze": (None, ctypes.POINTER(FrozenLinear), Operand),
+    "frozen_layer": (None, *map(ctypes.POINTER, (ForwardKernels, FrozenLayer, FrozenBatch))),
     "spin_dot_products": (c_int64, c_int64),
     "adamw": (None, ctypes.POINTER(AdamWTensor), c_int64, c_float),
     "adamw_rows": (None, AdamWTensor, c_int64, c_void_p, c_void_p, c_float),

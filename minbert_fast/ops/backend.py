@@ -112,7 +112,7 @@ def has_native_bf16(device: torch.device) -> bool:
     return torch_internals.has_avx512_bf16() or torch_internals.has_amx()
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def has_attention_kernel(name: str, device: torch.device) -> bool:
     """Before Ampere, Triton's products get no tensor cores, and torch's attention does."""
     if name == TRITON and _is_before_ampere(device):
@@ -125,14 +125,14 @@ def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def _constant_name(device: torch.device, *dtypes: torch.dtype) -> str:
     if reason := modes.transform_reason():
         return _reference_because(reason)
     return choose(device, *dtypes).name
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def _reference_because(reason: str) -> str:
     warn_fallback(f"using the slower PyTorch reference, because {reason}")
     return REFERENCE

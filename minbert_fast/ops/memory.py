@@ -20,13 +20,18 @@ _SMALLEST = 1 << 17  # malloc keeps smaller blocks itself.
 _SEGMENT = 1 << 30  # Address space: only the pages that get used take memory.
 
 
+def zeroed_pages(size: int) -> memoryview:
+    """Straight from the system, which gets them back with the last reference."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Linux may be built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
+
+
 class _Segment:
     def __init__(self, size: int) -> None:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # Linux may be built without huge pages.
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-        self._bytes = memoryview(mapping)
+        self._bytes = zeroed_pages(size)
         self._gaps = [(0, size)]
         self._taken: dict[int, tuple[object, int, int]] = {}  # By the id of a weak reference.
         # A tensor can die on any thread, even inside `take`, so its death only appends here.

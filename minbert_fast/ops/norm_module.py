@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minbert_fast.errors import warn_fallback
-from minbert_fast.ops import modes
+from minbert_fast.ops import modes, torch_internals
 from minbert_fast.ops._layer_norm import layer_norm
 from minbert_fast.ops.rows import MAX_NORM_WIDTH
 
@@ -65,7 +65,7 @@ class FusedLayerNorm(nn.LayerNorm):
         return layer_norm(input.flatten(-len(shape)), weight, bias, eps=self.eps).view(input.shape)
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def _takes_kernel(width: int, *other_kinds: str) -> bool:
     reason = modes.tracer_reason() or modes.transform_reason()
     if other_kinds:

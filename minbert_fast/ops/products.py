@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.errors import warn_fallback
-from minbert_fast.ops import backend, gradient_norms, int8, memory
+from minbert_fast.ops import backend, gradient_norms, int8, memory, torch_internals
 from minbert_fast.ops.cpu import product, units
 from minbert_fast.ops.cpu.product import Operand
 
@@ -15,7 +15,7 @@ def own_unit(precision: torch.dtype) -> units.Unit | None:
     return units.chosen(precision) if backend.choose(_CPU).name == backend.CPU else None
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def has_own_products(precision: torch.dtype) -> bool:
     """Whether ours run here, and beat torch's. Only ours can apply GELU."""
     return own_unit(precision) is not None

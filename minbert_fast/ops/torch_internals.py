@@ -1,16 +1,27 @@
 """Every use of torch's private API, but for the `_foreach` functions that its docs list."""
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OMP_PAUSE_SOFT = 1
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def constant_result(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, whose imports take as long as torch's."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def has_avx512_bf16() -> bool:
@@ -25,6 +36,19 @@ def parallel_for() -> Any:
     """The function of torch's C ABI that runs work on its threads."""
     # A symbol is also looked up in a library's dependencies, here libtorch_cpu.
     return ctypes.CDLL(torch._C.__file__).torch_parallel_for
+
+
+@cache
+def let_threads_survive_forks() -> None:
+    """GNU's OpenMP would wait in a child for threads that only the parent has. So they end before
+    each fork, and each process starts its own when it next needs them."""
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        os.register_at_fork(before=partial(pause, _OMP_PAUSE_SOFT))
+
+
+def write_mark(tensor: Tensor) -> tuple[int, int]:
+    """It changes when the tensor is replaced, or written to in a way that autograd sees."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def is_transforming() -> bool:

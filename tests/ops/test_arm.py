@@ -53,4 +53,7 @@ def test_the_product_is_the_reference(program, shape, turned):
 
 def test_the_other_kernels_compile():
     sources = sorted((ROOT / "csrc/cpu").glob("*.cpp"))
-    assert subprocess.run([COMPILER, *COMMON_FLAGS, "-fsyntax-only", *sources]).returncode == 0
+    flags = [*COMMON_FLAGS, "-DMINBERT_INT8", "-march=armv8.2-a+dotprod", "-fsyntax-only"]
+    assert (
+        subprocess.run([COMPILER, *flags, *sources, ROOT / "csrc/frozen/layer.cpp"]).returncode == 0
+    )

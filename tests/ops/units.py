@@ -48,7 +48,7 @@ def _compiled(precision, *macros):
     flags.append("-fvisibility=hidden")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "emulated.so")
-        sources = [ROOT / "csrc/product/product.cpp", *SUPPORT]
+        sources = [ROOT / "csrc/product/product.cpp", ROOT / "csrc/frozen/layer.cpp", *SUPPORT]
         subprocess.run(["c++", *flags, *sources, "-o", path], check=True)
         library = abi.declare(ctypes.CDLL(path))
     library.minbert_share_threads(torch_internals.parallel_for())
@@ -79,4 +79,5 @@ def using(unit):
         pytest.skip(str(reason))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(units, "chosen", lambda _: unit)
+        patch.setattr(units, "for_frozen_weights", lambda _: unit)
         yield

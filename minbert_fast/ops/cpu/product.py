@@ -46,10 +46,10 @@ def multiply(
     """out = (left right^T + bias) * gelu'(gelu_inputs). If `measured`, returns out's sum of
     squares."""
     spared = spares_outliers(left, right)
-    library, first = unit.library(), _describe(left, precision, spared)
+    library, first = unit.library(), describe(left, precision, spared)
     return library.minbert_product(
         first,
-        _describe(right, precision, spared),
+        describe(right, precision, spared),
         abi.Output(array(out), pointer(bias), array(gelu_inputs), *out.shape, measured),
         _workspace.at_least(library.minbert_product_workspace_bytes(first), out),
         torch.get_num_threads(),
@@ -61,7 +61,7 @@ def spares_outliers(left: Operand, right: Operand) -> bool:
     return not (left.transposed or right.transposed)
 
 
-def _describe(operand: Operand, precision: torch.dtype, spared: bool) -> Any:
+def describe(operand: Operand, precision: torch.dtype, spared: bool) -> Any:
     parts, transposed, activated = operand
     rows, columns = parts[0].shape
     rounding = abi.DTYPE_CODES[torch.float32 if precision == torch.int8 else precision]

@@ -57,12 +57,21 @@ def chosen(precision: torch.dtype) -> Unit | None:
     return _choose(precision, native.active_isa())
 
 
+def for_frozen_weights(precision: torch.dtype) -> Unit | None:
+    """Here ours has nothing to pack but the tokens, and torch's would pack the weights too."""
+    return _fastest(precision, native.active_isa())
+
+
 @cache
 def _choose(precision: torch.dtype, isa: str) -> Unit | None:
-    features = native.features()
     # In fp32 torch calls MKL, which is near the peak on Intel's processors alone.
-    if precision == torch.float32 and "amd" not in features:
+    if precision == torch.float32 and "amd" not in native.features():
         return None
+    return _fastest(precision, isa)
+
+
+def _fastest(precision: torch.dtype, isa: str) -> Unit | None:
+    features = native.features()
     for unit in runnable(precision, isa):
         if precision == torch.bfloat16 and unit in _FP32 and "avx512_bf16" in features:
             return None
