@@ -5,6 +5,8 @@ import re
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import pytest
 import torch
 from hypothesis import settings

@@ -21,15 +21,22 @@ from minbert_fast.storing import as_json
 
 
 class _Precision(StrEnum):
+    auto = "auto"
     fp32 = "fp32"
     bf16 = "bf16"
+    fp16 = "fp16"
     int8 = "int8"
+
+
+class _Format(StrEnum):
+    stock = "stock"
+    onnx = "onnx"
 
 
 _Model = Annotated[Path, Argument(metavar="MODEL", help="A run's model/ folder, or a stock model.")]
 _Task = Annotated[str | None, Option(metavar="NAME", help="Default: the model's only task.")]
 _PrecisionFlag = Annotated[
-    _Precision, Option(help="int8 is faster on a CPU, and bf16 where the hardware has it.")
+    _Precision, Option(help="auto is fp32. int8 is faster on a CPU, and bf16 or fp16 on a GPU.")
 ]
 
 
@@ -43,7 +50,10 @@ def evaluate(
     no_header: NoHeader = False,
     encoding: Encoding = None,
     ignore_label: Ignored = None,
-    precision: _PrecisionFlag = _Precision.fp32,
+    precision: _PrecisionFlag = _Precision.auto,
+    compare: Annotated[
+        bool, Option("--compare", help="Also score in fp32, to show what --precision costs.")
+    ] = False,
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Score a trained model on a labelled file. Prints JSON."""
@@ -51,7 +61,7 @@ def evaluate(
 
     reading = reading_of(no_header, encoding, ignore_label)
     scores = commands.evaluate(
-        model, file, task, texts, label, precision.value, reading, trust_remote_code
+        model, file, task, texts, label, precision.value, reading, trust_remote_code, compare
     )
     print(as_json(scores))
 
@@ -75,7 +85,7 @@ def predict(
     no_header: NoHeader = False,
     encoding: Encoding = None,
     ignore_label: Ignored = None,
-    precision: _PrecisionFlag = _Precision.fp32,
+    precision: _PrecisionFlag = _Precision.auto,
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Predict each row of a file. Prints CSV or JSON Lines, in the file's order."""
@@ -121,7 +131,7 @@ def embed(
     no_header: NoHeader = False,
     encoding: Encoding = None,
     ignore_label: Ignored = None,
-    precision: _PrecisionFlag = _Precision.fp32,
+    precision: _PrecisionFlag = _Precision.auto,
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Write a vector for each text of a file."""
@@ -140,9 +150,12 @@ def export(
     model: _Model,
     output: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     task: _Task = None,
+    form: Annotated[
+        _Format, Option("--format", help="stock is for transformers or sentence-transformers.")
+    ] = _Format.stock,
     trust_remote_code: TrustsCode = False,
 ) -> None:
-    """Save one task as a stock model, which runs without this package. Prints how to use it."""
+    """Save one task as a model that runs without this package. Prints how to use it."""
     from minbert_fast.inference import commands
 
-    print(commands.export(model, task, output, trust_remote_code))
+    print(commands.export(model, task, output, trust_remote_code, form.value))

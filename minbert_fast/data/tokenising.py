@@ -1,5 +1,7 @@
 """Turns texts into token arrays, at the tokenizer's speed and in bounded memory."""
 
+import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -19,6 +21,19 @@ _PER_TEXT = 50  # What even an empty text costs, in characters.
 _UNKNOWN_SHARE = 0.05  # Worth a note.
 
 
+# A tokenizer keeps each call's settings, so only one thread may use it at a time.
+ONE_AT_A_TIME = threading.Lock()
+os.register_at_fork(
+    before=ONE_AT_A_TIME.acquire,
+    after_in_parent=ONE_AT_A_TIME.release,
+    after_in_child=ONE_AT_A_TIME.release,
+)
+
+
+class Bare:
+    """Marks a tokenizer that is nothing but the `tokenizers` library's."""
+
+
 @dataclass
 class Tokeniser:
     tokenizer: Any
@@ -32,7 +47,8 @@ class Tokeniser:
 def tokenise(tokenizer: Any, columns: Sequence[Sequence[Text]], max_length: int) -> Sequences:
     """One sequence for each row: `[CLS] a [SEP]`, or with two columns `[CLS] a [SEP] b [SEP]`."""
     encode = _by_back_end if has_plain_back_end(tokenizer) else _by_calling
-    return join([encode(tokenizer, batch, max_length) for batch in batches(columns)])
+    with ONE_AT_A_TIME:
+        return join([encode(tokenizer, batch, max_length) for batch in batches(columns)])
 
 
 def batches(columns: Sequence[Sequence[Text]]) -> Iterator[list[list[str]]]:
@@ -45,6 +61,8 @@ def batches(columns: Sequence[Sequence[Text]]) -> Iterator[list[list[str]]]:
 
 def has_plain_back_end(tokenizer: Any) -> bool:
     """Whether the `tokenizers` library does all of its work, with no Python before it."""
+    if isinstance(tokenizer, Bare):
+        return True
     from transformers import PreTrainedTokenizerFast
 
     return isinstance(tokenizer, PreTrainedTokenizerFast) and all(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from minbert_fast.data.long_texts import Text
-from minbert_fast.data.tokenising import Tokeniser, batches
+from minbert_fast.data.tokenising import ONE_AT_A_TIME, Tokeniser, batches
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
 
@@ -35,7 +35,8 @@ def pieces_of(tokenizer: Any, texts: Sequence[Text]) -> Iterator[Pieces]:
             "text; choose a model with a tokenizer.json"
         )
     for (batch,) in batches([texts]):
-        found = tokenizer(batch, add_special_tokens=False, truncation=False, verbose=False)
+        with ONE_AT_A_TIME:
+            found = tokenizer(batch, add_special_tokens=False, truncation=False, verbose=False)
         for each in found.encodings:
             offsets = np.array(each.offsets, np.int32).reshape(-1, 2)
             yield Pieces(np.array(each.ids, np.int32), offsets, each.word_ids)
@@ -51,7 +52,8 @@ class Frame:
 
     @classmethod
     def of(cls, tokeniser: Tokeniser, texts: int) -> Self:
-        (probe,) = tokeniser.tokenizer(*["a"] * texts, truncation=False).encodings
+        with ONE_AT_A_TIME:
+            (probe,) = tokeniser.tokenizer(*["a"] * texts, truncation=False).encodings
         marks: list[list[tuple[int, int]]] = [[]]
         types: list[int] = []
         for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):

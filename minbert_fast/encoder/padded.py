@@ -13,6 +13,7 @@ from transformers import modeling_outputs
 from minbert_fast import families, ops
 from minbert_fast.encoder import fallback, graphs, packed, structure
 from minbert_fast.encoder.onlookers import Onlookers
+from minbert_fast.encoder.promise import PROMISE
 from minbert_fast.errors import warn_fallback
 from minbert_fast.families.views import Encoder
 
@@ -175,9 +176,13 @@ def _run(
         # Through the returned tensor, so that a loss has a gradient with respect to it.
         return states[-1].flatten(0, 1).index_select(0, batch.places)
 
+    promise = getattr(encoder.module, PROMISE, None)
     if inputs_embeds is None and not keep_states:
-        x = graphs.encode(encoder, tokens, rows)
+        x = promise and promise.encode(encoder, tokens, rows)
+        x = graphs.encode(encoder, tokens, rows) if x is None else x
     else:
+        if promise:
+            warn_fallback("frozen has no effect with inputs_embeds or hidden states")
         if getattr(encoder.module, "graph_replay", False):
             warn_fallback("graph_replay has no effect with inputs_embeds or hidden states")
         words = None if inputs_embeds is None else inputs_embeds.flatten(0, 1)

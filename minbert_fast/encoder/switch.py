@@ -18,6 +18,7 @@ from torch import nn
 from minbert_fast import families
 from minbert_fast.encoder import padded, readers, structure
 from minbert_fast.encoder.model import BertModel
+from minbert_fast.encoder.promise import PROMISE, Promise
 from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.families.views import INT8
 from minbert_fast.ops._linear import check_int8_runs
@@ -38,7 +39,11 @@ _HEADS = (_Role.SENTENCE_HEAD, _Role.TOKEN_HEAD)
 
 
 def accelerate(
-    model: Model, *, exact_padding: bool | None = None, precision: str | None = None
+    model: Model,
+    *,
+    exact_padding: bool | None = None,
+    precision: str | None = None,
+    frozen: bool | None = None,
 ) -> Model:
     """Speeds up every encoder in `model` whose family we know, in place, and returns `model`.
 
@@ -47,6 +52,9 @@ def accelerate(
 
     `precision="int8"` multiplies the encoders' linear layers in int8, on a CPU. Their weights stay
     as they are. `"auto"` goes back to floating point, in the model's dtype or autocast's.
+
+    `frozen=True` says that the weights do not change behind torch's back, as through `.data`. For
+    prediction on a CPU they are then packed once, which takes memory for a copy.
     """
     if precision not in (None, "auto", "int8"):
         raise InputError(
@@ -69,6 +77,8 @@ def accelerate(
             _switch(encoder)
         if precision is not None:
             setattr(encoder, INT8, precision == "int8")
+        if frozen is not None:
+            setattr(encoder, PROMISE, Promise() if frozen else None)
         reader = _possible_reader(holders)
         if holders and _role(holders[-1]) in _HEADS and not _overrides_forward(holders[-1]):
             _switch(holders[-1])
@@ -84,6 +94,7 @@ def restore(model: Model) -> Model:
     """Undoes `accelerate`, in place, and returns `model`."""
     for module in _root(model).modules():
         vars(module).pop(INT8, None)
+        vars(module).pop(PROMISE, None)
         if _is_switched(module):
             module.__class__ = type(module).__bases__[0]
             vars(module).pop("exact_padding", None)

@@ -10,7 +10,7 @@ from minbert_fast.families.modernbert import ModernBert
 from minbert_fast.families.mpnet import MPNet
 from minbert_fast.families.roberta import Camembert, Roberta, XLMRoberta
 from minbert_fast.families.unlisted import Unlisted
-from minbert_fast.families.views import HOLDERS, INT8, Encoder
+from minbert_fast.families.views import FAMILY, HOLDERS, INT8, Encoder
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family
@@ -54,7 +54,8 @@ def of_config(config: Any) -> Family:
 
 
 def view(model: Any) -> Encoder:
-    encoder = of_class(type(model)).view(model)._replace(holders=getattr(model, HOLDERS, ()))
+    family = getattr(model, FAMILY, None) or of_class(type(model))
+    encoder = family.view(model)._replace(holders=getattr(model, HOLDERS, ()))
     if not getattr(model, INT8, False):
         return encoder
     return encoder._replace(layers=tuple(x._replace(is_int8=True) for x in encoder.layers))

@@ -1,5 +1,6 @@
 """BERT (Devlin et al., 2019), and the models that keep its classes, such as MiniLM."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ class Bert(Family):
     activation_key = "hidden_act"
     dropout_keys = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     head_dropout_key = "classifier_dropout"
+    config_aliases: Mapping[str, str] | None = {}
 
     def __init__(self) -> None:
         own = self.prefix

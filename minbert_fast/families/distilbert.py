@@ -1,5 +1,6 @@
 """DistilBERT (Sanh et al., 2019): BERT under other names, with no token types and no pooler."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,13 @@ class DistilBert(Family):
     inputs = ("input_ids", "attention_mask", "inputs_embeds", "position_ids")
     activation_key = "activation"
     dropout_keys, head_dropout_key = ("dropout", "attention_dropout"), "seq_classif_dropout"
+    config_aliases: Mapping[str, str] = {
+        "hidden_size": "dim",
+        "intermediate_size": "hidden_dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+    config_constants: Mapping[str, Any] = {"layer_norm_eps": 1e-12}
 
     def __init__(self) -> None:
         self.tree = {

@@ -70,6 +70,11 @@ class Family(ABC):
     dropout_keys: tuple[str, ...]  # The first is the rate for hidden states.
     head_dropout_key: str
 
+    # `model/bare` opens a family that maps BERT's keys to its own here, if only with {}.
+    config_aliases: Mapping[str, str] | None = None
+    config_constants: Mapping[str, Any] = {}  # What its code fixes, under BERT's keys.
+    head_names = ("classifier", "pre_classifier", "qa_outputs")  # Of its stock heads' modules.
+
     # Stock heads that ignore padded positions, unless a label stands there.
     sentence_heads: tuple[str, ...] = (
         "ForSequenceClassification",

@@ -11,6 +11,7 @@ from minbert_fast.families.bert import Bert
 
 class Roberta(Bert):
     title, model_type, prefix = "RoBERTa", "roberta", "Roberta"
+    config_aliases = None
 
     def position_origin(self, config: Any) -> int:
         return config.pad_token_id

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 INT8 = "_minbert_int8"
 HOLDERS = "_minbert_holders"  # Another, which sets `holders` in its view.
 
+FAMILY = "_minbert_family"  # Of a model whose class is not transformers'.
+
 # `holder(*inputs, function=...)` calls the function while some weights are at hand.
 Holder = Callable[..., Any]
 

@@ -18,9 +18,10 @@ def write_card(saved: Saved[HeadSpec], task: str, folder: Path, program: str) ->
     """After the rest of `folder` is written."""
     spec, origin = saved.model.specs[task], saved.origin or {}
     own, base = origin.get("tasks", {}).get(task), origin.get("base_model", "")
-    is_stacked = (folder / "modules.json").exists()
+    is_stacked, is_onnx = ((folder / x).exists() for x in ("modules.json", "model.onnx"))
+    library = "sentence-transformers" if is_stacked else "transformers"
     metadata = {
-        "library_name": "sentence-transformers" if is_stacked else "transformers",
+        "library_name": "onnx" if is_onnx else library,
         "pipeline_tag": "sentence-similarity" if spec.separate else spec.pipeline,
     }
     if origin.get("is_from_the_hub") and _HUB_NAME.fullmatch(base):
@@ -38,16 +39,18 @@ def write_card(saved: Saved[HeadSpec], task: str, folder: Path, program: str) ->
         f"minbert_fast{f' from {_code(base)}' if base else ''}.",
         "## Use",
         "\n".join(f"    {line}".rstrip() for line in program.splitlines()),
-        *_threshold(spec),
+        *_threshold(spec, is_onnx),
         *(_results(own) if own else ["Its data's size and its scores were not recorded."]),
         *_labels(spec, own),
     ]
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8", "replace")
 
 
-def _threshold(spec: HeadSpec) -> list[str]:
+def _threshold(spec: HeadSpec, is_onnx: bool) -> list[str]:
     if not spec.decision:
         return []
+    if is_onnx:
+        return ["The output `predictions` applies the thresholds that dev chose."]
     if isinstance(spec.decision["threshold"], dict):
         return ["Each label's threshold is built into its bias, so that it lies at one half."]
     return [

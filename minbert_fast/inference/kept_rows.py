@@ -9,7 +9,7 @@ from minbert_fast.data.columns import Columns
 from minbert_fast.data.rows import Row, Rows, Tally
 from minbert_fast.errors import InputError
 from minbert_fast.inference.output import as_text
-from minbert_fast.inference.runner import chunks
+from minbert_fast.inference.overlap import chunks
 from minbert_fast.progress import counting
 
 

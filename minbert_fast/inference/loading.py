@@ -11,10 +11,10 @@ from minbert_fast.model.files import DESCRIPTION, HEADS_FILE
 from minbert_fast.model.saving import Saved, read_model
 
 
-def load_model(folder: Path, trusts_code: bool = False) -> Saved[HeadSpec]:
+def load_model(folder: Path, trusts_code: bool = False, needs_head: bool = True) -> Saved[HeadSpec]:
     """Or a stock model's folder, or its name on the Hub."""
     if _is_stock(folder):
-        return open_stock(str(folder), trusts_code)
+        return open_stock(str(folder), trusts_code, needs_head)
     return read_model(folder, read_spec, trusts_code)
 
 

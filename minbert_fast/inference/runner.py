@@ -1,10 +1,10 @@
 """Runs a saved model on texts, a chunk at a time, so that memory stays flat."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,23 +19,30 @@ from minbert_fast.data.wording import Wording
 from minbert_fast.encoder.grouped import stock_note
 from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.inference.loading import load_model
+from minbert_fast.inference.overlap import Item, chunks, prepared
 from minbert_fast.kinds.baseline import best_constant, scores_of
 from minbert_fast.kinds.head import Encoded, HeadSpec, Model
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import RunningScore
 from minbert_fast.kinds.retrieval.head import Prompted, RetrievalHead, hits
 from minbert_fast.model.pooling import SENTENCE
+from minbert_fast.ops import torch_internals
 from minbert_fast.ops._linear import check_int8_runs
 from minbert_fast.ops.cards import default_device
 from minbert_fast.progress import counting
 
-Item = TypeVar("Item")
 Texts = Sequence[str]  # Of one example.
 Numbered = tuple[int, Texts]  # With its line in a file, or its index in a list.
 Encoding = Callable[[Tokeniser, list[list[str]]], Encoded]
+Selection = Callable[[Any], Sequence[Numbered]]  # The examples of a chunk.
 
-_CHUNK = 512
-_PRECISIONS = ("fp32", "bf16", "int8")
+_PRECISIONS = {
+    "auto": torch.float32,  # Nothing less keeps a model's results.
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int8": torch.int8,
+}
 
 
 class Answers(NamedTuple):
@@ -44,19 +51,18 @@ class Answers(NamedTuple):
 
 
 class Embedder(NamedTuple):
-    vectors: Callable[[Sequence[Numbered]], np.ndarray]
+    encode: Encoding
+    compute: Callable[[Model, Encoded], Tensor]
     width: int
     max_length: int
 
 
-def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while chunk := list(islice(rest, _CHUNK)):
-        yield chunk
-
-
 class Runner:
-    cut_documents = 0  # Of a search. An earlier release's pickle has no such count.
+    """It counts what it cuts, so each call that may run beside another takes a `fresh` one."""
+
+    # An earlier release's pickle lacks these.
+    cut_documents, _is_fp16 = 0, False
+    _reading: HeadSpec | None = None
 
     def __init__(
         self,
@@ -64,21 +70,40 @@ class Runner:
         device: torch.device | str | None,
         precision: str,
         trusts_code: bool = False,
+        needs_head: bool = True,
     ) -> None:
         if precision not in _PRECISIONS:
-            raise InputError(f"precision is {precision!r}; expected fp32, bf16 or int8")
-        self.saved = load_model(folder.expanduser(), trusts_code)
-        self.model = self.saved.model.to(device or default_device())
-        self._is_bf16 = precision == "bf16"
+            raise InputError(f"precision is {precision!r}; expected auto, fp32, bf16, fp16 or int8")
+        device = torch.device(device or default_device())
+        if precision == "fp16" and device.type == "cpu":
+            raise InputError("fp16 needs a GPU; on a CPU, use fp32, bf16 or int8")
+        self.saved = load_model(folder.expanduser(), trusts_code, needs_head)
+        self.model = self.saved.model.to(device)
+        self._is_bf16, self._is_fp16 = precision == "bf16", precision == "fp16"
         if precision == "int8":
-            check_int8_runs(self.model.device)
+            check_int8_runs(device)
             self.model.use_int8()
         if reason := self.model.stock_reason:
             warn_fallback(stock_note(reason))
+        torch_internals.let_threads_survive_forks()
+        self.model.freeze(_PRECISIONS[precision])
         self.cut = Tally()  # The examples that were too long, by the numbers given for them.
 
-    def choose(self, task: str | None) -> str:
+    def fresh(self) -> Self:
+        """With the same model."""
+        other = copy.copy(self)
+        other.cut, other.cut_documents = Tally(), 0
+        return other
+
+    def choose(self, task: str | None, suitability: Callable[[Task], int] = lambda _: 0) -> str:
+        """A stock classifier takes the reading that suits the input best. There, `task` may name
+        a kind."""
         tasks = list(self.model.specs)
+        if readings := self.saved.readings:
+            if named := [x for x in readings if task in (None, x.task.name, x.task.kind.name)]:
+                self._reading = max(named, key=lambda spec: suitability(spec.task))
+                return tasks[0]
+            tasks = list(dict.fromkeys(x.task.kind.name for x in readings))
         if task is None and len(tasks) == 1:
             return tasks[0]
         if task is None or task not in tasks:
@@ -86,14 +111,17 @@ class Runner:
             raise InputError(f"{fault}; it has {', '.join(tasks)}")
         return task
 
+    def spec(self, task: str) -> HeadSpec:
+        return self._reading or self.model.specs[task]
+
     def task(self, name: str) -> Task:
-        return self.model.specs[name].task
+        return self.spec(name).task
 
     def pooling(self, task: str | None) -> str:
         """By default a bi-encoder's, and first of all one that compares the vectors themselves.
         Failing that, a sentence-transformers model's own."""
         if task is not None:
-            return self.model.specs[self.choose(task)].vector_pooling
+            return self.spec(self.choose(task)).vector_pooling
         specs = [spec for spec in self.model.specs.values() if spec.separate]
         specs.sort(key=lambda spec: not spec.compares_vectors)
         if specs:
@@ -102,7 +130,7 @@ class Runner:
 
     def embedder(self, pooling: str, prompt_name: str | None) -> Embedder:
         """Raises at once if the model has no such prompt."""
-        own, tokeniser = self.model.sentence, self._tokeniser()
+        own, tokeniser = self.model.sentence, self.tokeniser()
         searches = (x for x in self.model.specs.values() if isinstance(x, RetrievalHead))
         learnt = next((x.prompts for x in searches if x.pooling == pooling), {})
         prompt = learnt.get(prompt_name or "")
@@ -117,43 +145,54 @@ class Runner:
         else:
             raise InputError(f"prompts go with the pooling {SENTENCE}, and this pools by {pooling}")
         pool = self.model.pooling(pooling, wording.prompt)
+        return Embedder(
+            lambda _, columns: Encoded([tokeniser([wording(*columns)])]),
+            lambda model, batch: model.pool([(batch.inputs[0], pool)])[0],
+            self.model.width(pooling),
+            tokeniser.max_length,
+        )
 
-        def vectors(examples: Sequence[Numbered]) -> np.ndarray:
-            batches = self._batches(examples, lambda _, x: Encoded([tokeniser([wording(*x)])]))
-            parts = [self._infer(lambda m, x: m.pool([(x.inputs[0], pool)])[0], x) for x in batches]
-            return torch.cat(parts).numpy()
+    def vectors(
+        self, embedder: Embedder, parts: Iterable[list[Item]], select: Selection = list
+    ) -> Iterator[tuple[list[Item], np.ndarray]]:
+        for part, encoded in prepared(parts, lambda x: self._encoded(select(x), embedder.encode)):
+            found = [self.infer(embedder.compute, x) for x in self._in_batches(encoded)]
+            yield part, torch.cat(found).numpy()
 
-        return Embedder(vectors, self.model.width(pooling), tokeniser.max_length)
+    def answers(
+        self, task: str, parts: Iterable[list[Item]], select: Selection = list
+    ) -> Iterator[tuple[list[Item], Answers]]:
+        spec, kind = self.spec(task), self.task(task).kind
 
-    def answers(self, task: str, examples: Sequence[Numbered]) -> Answers:
-        spec = self.model.specs[task]
-        if not examples:
+        def encode(part: list[Item]) -> Encoded | None:
+            examples = [(number, kind.unlabelled(list(texts))) for number, texts in select(part)]
+            return self._encoded(examples, partial(spec.encode, targets=None)) if examples else None
+
+        for part, encoded in prepared(parts, encode):
+            predictions, probabilities = [], []
+            for batch in self._in_batches(encoded) if encoded else ():
+                outputs = self.infer(spec.outputs, batch)
+                predictions.append(spec.predictions(outputs, batch))
+                probabilities.append(spec.probabilities(outputs, batch))
             nothing = np.empty((0, len(spec.probability_names)), np.float32)
-            return Answers(spec.task.kind.answers(spec.task.kind.stack([])), nothing)
-        predictions, probabilities = [], []
-        examples = [(number, spec.task.kind.unlabelled(list(texts))) for number, texts in examples]
-        for batch in self._batches(examples, partial(spec.encode, targets=None)):
-            outputs = self._infer(spec.outputs, batch)
-            predictions.append(spec.predictions(outputs, batch))
-            probabilities.append(spec.probabilities(outputs, batch))
-        decoded = spec.task.kind.answers(np.concatenate(predictions))
-        return Answers(decoded, np.concatenate(probabilities))
+            decoded = kind.answers(np.concatenate(predictions or [kind.stack([])]))
+            yield part, Answers(decoded, np.concatenate(probabilities or [nothing]))
 
     def search(
         self, task: str, queries: Sequence[Numbered], documents: Documents, top: int
     ) -> list[list[dict[str, Any]]]:
         """Each query's nearest documents."""
-        spec = self.model.specs[task]
+        spec = self.spec(task)
         assert isinstance(spec, RetrievalHead)
         if not queries:
             return []
         encoded = self._encoded(queries, partial(spec.encode, targets=None))
-        found = spec.search(encoded, documents, self._tokeniser(), partial(self._sweep, spec), top)
+        found = spec.search(encoded, documents, self.tokeniser(), partial(self._sweep, spec), top)
         return [hits(documents, *each) for each in zip(*found, strict=True)]
 
     def evaluate_rows(self, task: str, rows: CompleteRows) -> tuple[dict[str, float], list[str]]:
         """The scores, and the notes on the rows."""
-        spec, kind = self.model.specs[task], self.task(task).kind
+        spec, kind = self.spec(task), self.task(task).kind
         if not isinstance(spec, RetrievalHead):
             stream = (((line, texts), target) for line, texts, target in kind.stream(rows))
             return self.evaluate(task, counting(stream)), rows.notes
@@ -164,23 +203,25 @@ class Runner:
         ]
         encoded = self._encoded(queries, partial(spec.encode, targets=examples.labels))
         sweep = partial(self._sweep, spec)
-        outcome = spec.searched(encoded, examples.documents, self._tokeniser(), sweep)
+        outcome = spec.searched(encoded, examples.documents, self.tokeniser(), sweep)
         counts = {"examples": len(outcome), "documents": len(examples.documents)}
         scores = scores_of(spec.task, outcome) | {"loss": float(outcome.losses.mean())}
         return counts | scores, examples.notes
 
     def evaluate(self, task: str, examples: Iterable[tuple[Numbered, Any]]) -> dict[str, float]:
         """`examples` come with their targets."""
-        spec, kind = self.model.specs[task], self.task(task).kind
+        spec, kind = self.spec(task), self.task(task).kind
         scores, count, total_loss = list(map(RunningScore, kind.metrics)), 0, 0.0
         labels = []  # For the constant answer, if the kind has one.
-        for chunk in chunks(examples):
+
+        def encode(chunk: list[tuple[Numbered, Any]]) -> Encoded:
             texts, targets = zip(*chunk, strict=True)
-            stacked = kind.stack(targets)
-            if kind.constant_answers(stacked):
+            if kind.constant_answers(stacked := kind.stack(targets)):
                 labels.append(stacked)
-            batches = self._batches(texts, partial(spec.encode, targets=stacked))
-            outcome = spec.evaluate(batches, partial(self._infer, spec.outputs))
+            return self._encoded(texts, partial(spec.encode, targets=stacked))
+
+        for _, encoded in prepared(chunks(examples), encode):
+            outcome = spec.evaluate(self._in_batches(encoded), partial(self.infer, spec.outputs))
             for score in scores:
                 score.add(outcome)
             count, total_loss = count + len(outcome), total_loss + float(outcome.losses.sum())
@@ -190,33 +231,34 @@ class Runner:
             by_name[f"constant_{name}"] = constant["scores"][name]
         return {"examples": count, **by_name, "loss": total_loss / count}
 
-    def _tokeniser(self) -> Tokeniser:
+    def tokeniser(self) -> Tokeniser:
         wording = self.model.sentence.layout.wording() if self.model.sentence else Wording()
         return Tokeniser(self.saved.tokenizer, self.saved.max_length, wording=wording)
 
-    def _batches(self, examples: Sequence[Numbered], encode: Encoding) -> Iterator[Encoded]:
-        return self._in_batches(self._encoded(examples, encode))
+    def infer(self, compute: Callable[[Model, Encoded], Tensor], batch: Encoded) -> Tensor:
+        dtype = torch.float16 if self._is_fp16 else torch.bfloat16
+        cast = torch.autocast(self.model.device.type, dtype, self._is_bf16 or self._is_fp16)
+        with torch.no_grad(), cast:
+            outputs = compute(self.model, batch).float().cpu()
+        if not np.isfinite(outputs.numpy()).all():
+            advice = "use bf16 or fp32" if self._is_fp16 else "train it again at a lower rate"
+            raise InputError(f"the model's outputs are not finite; {advice}")
+        return outputs
 
     def _encoded(self, examples: Sequence[Numbered], encode: Encoding) -> Encoded:
         numbers, texts = zip(*examples, strict=True)
-        encoded = encode(self._tokeniser(), [list(column) for column in zip(*texts, strict=True)])
+        encoded = encode(self.tokeniser(), [list(column) for column in zip(*texts, strict=True)])
         for row in encoded.cut_rows:
             self.cut.add(numbers[row])
         return encoded
 
-    def _in_batches(self, encoded: Encoded) -> Iterator[Encoded]:
+    def _in_batches(self, encoded: Encoded) -> Iterable[Encoded]:
+        if len(lengths := encoded.lengths) == 1:
+            return [encoded]
         budget = BATCH_TOKENS.get(self.model.device.type, BATCH_TOKENS["cpu"])
-        lengths = encoded.lengths
         return map(encoded.take, by_token_budget(np.arange(len(lengths)), lengths, budget))
 
     def _sweep(self, spec: HeadSpec, encoded: Encoded) -> Tensor:
         if isinstance(encoded, Prompted) and encoded.are_documents:
             self.cut_documents += len(encoded.cut_rows)
-        return torch.cat([self._infer(spec.outputs, batch) for batch in self._in_batches(encoded)])
-
-    def _infer(self, compute: Callable[[Model, Encoded], Tensor], batch: Encoded) -> Tensor:
-        with torch.no_grad(), torch.autocast(self.model.device.type, torch.bfloat16, self._is_bf16):
-            outputs = compute(self.model, batch).float().cpu()
-        if not outputs.isfinite().all():
-            raise InputError("the model's outputs are not finite; train it again at a lower rate")
-        return outputs
+        return torch.cat([self.infer(spec.outputs, batch) for batch in self._in_batches(encoded)])

@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from minbert_fast.data.examples import Examples
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import Sequences, column_groups, cut_examples, example_lengths
+from minbert_fast.data.wording import Wording
 from minbert_fast.errors import InputError
 from minbert_fast.families.family import Classifier
 from minbert_fast.kinds.keeping import ANOTHER_KIND, Kept, Unsuited
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.kinds.padded import Padded
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
 
@@ -153,6 +156,10 @@ class HeadSpec(ABC):
         """Gives a new head whatever the starting model of that name has for it."""
         return
 
+    def start_at_frequencies(self, head: Any, examples: Examples) -> None:
+        """Sets a new head's biases from its training examples."""
+        return
+
     @property
     def starts_trained(self) -> bool:
         return False
@@ -277,6 +284,20 @@ class HeadSpec(ABC):
 
     def exporter(self, saved: "Saved") -> Exporter:
         raise InputError(f"{self.task.name} has no stock form")
+
+    @property
+    def padded_inputs(self) -> int:
+        """How many batches of tokens its ONNX graph takes."""
+        return 1
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        """Those of its ONNX graph, by name."""
+        raise InputError(f"{self.task.name} has no ONNX form")
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        """Lines that set `prediction` with a `session`, a `tokenizer` and its `options`. `wording`
+        is that of a sentence-transformers model."""
+        raise InputError(f"{self.task.name} has no ONNX form")
 
     def unknown_part(self) -> str | None:
         """One that a script must register before the head can be built."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from minbert_fast.errors import InputError
 from minbert_fast.families import RUNS_OWN_CODE, of_config
+from minbert_fast.families.unlisted import Unlisted
 from minbert_fast.kinds.bundles import bundled
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, HeadSpec
 from minbert_fast.kinds.keeping import ANOTHER_KIND, Unsuited
@@ -56,7 +57,7 @@ class OnTokens(HeadSpec):
     def stock_state(self, name: str, model: MultitaskModel) -> dict[str, Tensor]:
         from minbert_fast.model.stock_loading import load_with_head
 
-        stock = load_with_head(name, self.job)
+        stock = load_with_head(name, self.job, model.bert)
         if model.family.token_head_activation:
             weights = model.family.classifier_weights(stock)
         else:
@@ -96,10 +97,10 @@ def _own_layers(stock: Any) -> list[nn.Linear]:
 def _has_our_layers(config: Any, job: str) -> bool:
     from minbert_fast.model.stock_loading import skeleton
 
+    if not isinstance(family := of_config(config), Unlisted):
+        return not family.token_head_activation or family.classifier(config) is not None
     if hasattr(config, RUNS_OWN_CODE) or (stock := skeleton(config, job)) is None:
         return False
-    if (family := of_config(config)).token_head_activation:
-        return family.classifier(config) is not None
     layers, encoder = _own_layers(stock), stock.base_model
     return len(layers) == 1 and {*stock.parameters()} == {
         *encoder.parameters(),

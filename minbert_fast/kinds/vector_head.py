@@ -11,12 +11,14 @@ from torch import Tensor
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import join
+from minbert_fast.data.wording import Wording
 from minbert_fast.families import of_config
 from minbert_fast.families.family import Classifier
 from minbert_fast.families.views import Encoder
 from minbert_fast.kinds.head import Choices, Encoded, HeadSpec
 from minbert_fast.kinds.keeping import ANOTHER_KIND, Unsuited
 from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.padded import Padded, example, running
 from minbert_fast.model.fixed import Fixed, pooled
 from minbert_fast.model.heads import HEADS
 from minbert_fast.model.multitask import MultitaskModel, is_built_in
@@ -67,7 +69,7 @@ class OnVectors(HeadSpec):
     def stock_state(self, name: str, model: MultitaskModel) -> dict[str, Tensor]:
         from minbert_fast.model.stock_loading import load_with_head
 
-        weights = model.family.classifier_weights(load_with_head(name, CLASSIFIER))
+        weights = model.family.classifier_weights(load_with_head(name, CLASSIFIER, model.bert))
         return dict(zip(STOCK_WEIGHTS, (each.detach() for each in weights), strict=True))
 
     def texts_problem(self) -> str | None:
@@ -116,6 +118,21 @@ class OnVectors(HeadSpec):
         return Fixed(
             vectors.key, (*vectors.inputs, torch.from_numpy(batch.targets).float()), compute
         )
+
+    @property
+    def padded_inputs(self) -> int:
+        return 2 if self.separate else 1
+
+    def of_padded(self, model: MultitaskModel, inputs: Sequence[Padded]) -> Tensor:
+        """As `outputs`."""
+        pooling, encoder = model.pooling(self.pooling), model.encoder
+        return model.heads[self.task.name](*(pooling.padded(encoder, *each) for each in inputs))
+
+    def onnx_run(self, wording: Wording | None, outputs: str) -> str:
+        texts = example(
+            self.task.is_pair, wording if self.pooling == SENTENCE else None, self.separate
+        )
+        return running(texts, outputs, self.separate)
 
     def unknown_part(self) -> str | None:
         return None if self.head in HEADS else f"the head {self.head}"

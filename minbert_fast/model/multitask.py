@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from minbert_fast import families
 from minbert_fast.data.tokens import Sequences, join
-from minbert_fast.encoder import graphs, grouped, packed
+from minbert_fast.encoder import frozen, graphs, grouped, packed
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.errors import InputError
 from minbert_fast.families.family import Family
@@ -21,6 +21,7 @@ from minbert_fast.model.sentence import SentenceModules
 from minbert_fast.ops._linear import linear
 
 ENCODER = "encoder"
+_CPU = torch.device("cpu")
 
 
 def module_of(parameter: str) -> str:
@@ -64,6 +65,8 @@ class WordPredictor(nn.Module):
 
 
 class MultitaskModel(nn.Module, Generic[Spec]):
+    _frozen: frozen.FrozenEncoder | None = None
+
     def __init__(
         self,
         bert: Any,
@@ -79,13 +82,19 @@ class MultitaskModel(nn.Module, Generic[Spec]):
             self.heads[task] = spec.build_head(width, dropout, bert.config)
         self.mlm: WordPredictor | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed weights suit one processor, so a copy packs its own."""
+        return super().__getstate__() | {"_frozen": self._frozen and self._frozen.precision}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"_frozen": None})
         self.sentence = getattr(self, "sentence", None)  # An earlier release's pickle has none.
+        if precision := state.get("_frozen"):
+            self.freeze(precision)
 
     @property
     def device(self) -> torch.device:
-        return self.bert.device
+        return _CPU if self._frozen else self.bert.device
 
     @property
     def family(self) -> Family:
@@ -98,6 +107,8 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     @property
     def encoder(self) -> AnyEncoder:
+        if self._frozen:
+            return self._frozen.encoder
         if self.stock_reason is None:
             return families.view(self.bert)
         return Opaque(self.bert)
@@ -123,6 +134,24 @@ class MultitaskModel(nn.Module, Generic[Spec]):
         if is_used and (reason := self.stock_reason):
             raise InputError(f"this model cannot run in int8, because {reason}; use fp32 or bf16")
         setattr(self.bert, INT8, is_used)
+
+    def freeze(self, precision: torch.dtype) -> None:
+        """Packs the encoder's weights for prediction, if it can. Until `thaw`, they must not
+        change, and the model must not move or train."""
+        self.thaw()
+        if not isinstance(encoder := self.encoder, Opaque) and not frozen.obstacle(
+            encoder, precision
+        ):
+            self._frozen = frozen.FrozenEncoder(encoder, precision)
+
+    def thaw(self) -> None:
+        self._frozen = None
+
+    def unfrozen_twin(self) -> "MultitaskModel[Spec]":
+        """With the same modules, which may be swapped in it alone."""
+        twin: MultitaskModel[Spec] = MultitaskModel(self.bert, {}, sentence=self.sentence)
+        twin.specs, twin.heads = self.specs, self.heads
+        return twin.train(self.training)
 
     def send(self, values: np.ndarray) -> Tensor:
         """To the model's device. A blocking copy would wait for all the work before it."""
@@ -165,6 +194,8 @@ class MultitaskModel(nn.Module, Generic[Spec]):
     def _encode(
         self, encoder: AnyEncoder, tokens: PackedTokens, rows: Tensor | None = None
     ) -> Tensor:
+        if self._frozen:
+            return self._frozen.encode(tokens, rows)
         if isinstance(encoder, Opaque):
             return grouped.encode(encoder.module, tokens, rows)
         # Evaluation's batches are large, so a graph would cost more to record than it saves.

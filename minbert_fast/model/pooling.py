@@ -14,12 +14,19 @@ class Pooling:
         """
         raise NotImplementedError
 
+    def padded(self, encoder: AnyEncoder, states: Tensor, is_real: Tensor) -> Tensor:
+        """For an ONNX graph. states: [batch, length, hidden], padded on the right."""
+        raise NotImplementedError
+
 
 class FirstToken(Pooling):
     """The last layer can skip the other tokens."""
 
     def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         return self.of_first_tokens(encoder, states.index_select(0, offsets[:-1]))
+
+    def padded(self, encoder: AnyEncoder, states: Tensor, is_real: Tensor) -> Tensor:
+        return self.of_first_tokens(encoder, states[:, 0])
 
     def of_first_tokens(self, encoder: AnyEncoder, firsts: Tensor) -> Tensor:
         return firsts
@@ -37,6 +44,11 @@ def membership(starts: Tensor, ends: Tensor, tokens: int) -> Tensor:
     return (starts[:, None] <= numbers) & (numbers < ends[:, None])
 
 
+def weighted_sums(states: Tensor, weights: Tensor) -> Tensor:
+    """Over each row of a padded batch."""
+    return (states * weights[:, :, None].to(states.dtype)).sum(1)
+
+
 class Mean(Pooling):
     """Over all of a sequence's tokens, [CLS] and [SEP] included, as in sentence-transformers."""
 
@@ -45,6 +57,9 @@ class Mean(Pooling):
         member = membership(offsets[:-1], offsets[1:], len(states))
         return member.to(states.dtype) @ states / offsets.diff()[:, None].float()
 
+    def padded(self, encoder: AnyEncoder, states: Tensor, is_real: Tensor) -> Tensor:
+        return weighted_sums(states, is_real) / is_real.sum(1, keepdim=True)
+
 
 class Max(Pooling):
     def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
@@ -52,6 +67,9 @@ class Max(Pooling):
         owners = torch.bucketize(tokens, offsets[1:], right=True)
         floor = states.new_full((len(offsets), states.shape[1]), -torch.inf)
         return floor.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax")[:-1]
+
+    def padded(self, encoder: AnyEncoder, states: Tensor, is_real: Tensor) -> Tensor:
+        return states.masked_fill(~is_real[:, :, None], -torch.inf).amax(1)
 
 
 POOLINGS: dict[str, Pooling] = {

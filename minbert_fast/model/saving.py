@@ -6,23 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
-import torch
 from safetensors.torch import load_file, save_file
-from transformers.dynamic_module_utils import custom_object_save
 
 from minbert_fast import families
 from minbert_fast.errors import InputError, first_line
-from minbert_fast.model.files import DESCRIPTION, HEADS_FILE, loading, write_json
+from minbert_fast.model.bare.encoder import BareEncoder
+from minbert_fast.model.files import DESCRIPTION, HEADS_FILE, write_json
 from minbert_fast.model.multitask import MultitaskModel, Spec
+from minbert_fast.model.opening import opened
 from minbert_fast.model.pooling import SENTENCE
 from minbert_fast.model.sentence_files import write_modules
-from minbert_fast.model.stock_loading import (
-    load_config,
-    load_encoder,
-    load_sentence_modules,
-    load_tokenizer,
-    quietly,
-)
+from minbert_fast.model.stock_loading import load_sentence_modules
 from minbert_fast.storing import share_weights
 
 FORMAT_VERSION = 3
@@ -33,6 +27,15 @@ class Saved(NamedTuple, Generic[Spec]):
     tokenizer: Any
     max_length: int
     origin: dict[str, Any] | None = None  # The base model, and each task's data and scores.
+    readings: tuple[Spec, ...] = ()  # Of a stock classifier: the tasks that its one head can serve.
+
+    def for_export(self, spec: Spec, task: str) -> "Saved[Spec]":
+        """With transformers' own encoder and tokenizer, and that spec. It shares the weights."""
+        model, tokenizer = self.model.unfrozen_twin(), self.tokenizer
+        model.specs = model.specs | {task: spec}
+        if isinstance(model.bert, BareEncoder):
+            model.bert, tokenizer = model.bert.as_stock(), tokenizer.as_stock()
+        return self._replace(model=model, tokenizer=tokenizer)
 
 
 def save_model(
@@ -55,6 +58,8 @@ def save_model(
 
 def save_stock(model: Any, folder: Path) -> None:
     """As `save_pretrained`, which would import DeepSpeed."""
+    from transformers.dynamic_module_utils import custom_object_save
+
     config = copy.deepcopy(model.config)
     if hasattr(config, families.RUNS_OWN_CODE) and model.is_remote_code():
         folder.mkdir(parents=True, exist_ok=True)
@@ -85,17 +90,16 @@ def read_model(
                 f"{folder} uses {part}, which is not built in; load it from a script that "
                 "registers it"
             )
-    # Building a head draws random weights, which must not move the caller's generator.
-    with loading(folder), quietly(), torch.random.fork_rng([]):
-        config = load_config(folder, trusts_code)
-        bert, _ = load_encoder(folder, config, trusts_code, use_safetensors=True)
-        tokenizer = load_tokenizer(folder, bert.config, trusts_code)
+
+    def with_heads(bert: Any, tokenizer: Any) -> Saved[Spec]:
         sentence = load_sentence_modules(folder, tokenizer, bert.config)
         if sentence is None and any(x.vector_pooling == SENTENCE for x in specs.values()):
             raise FileNotFoundError("modules.json is missing")
         model = MultitaskModel(bert, specs, sentence=sentence)
         model.heads.load_state_dict(load_file(folder / HEADS_FILE))
         return Saved(model.eval(), tokenizer, max_length, origin)
+
+    return opened(folder, trusts_code, with_heads, use_safetensors=True)
 
 
 def read_description(

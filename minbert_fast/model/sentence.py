@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from minbert_fast.data.wording import Wording
 from minbert_fast.errors import InputError
 from minbert_fast.families.views import AnyEncoder
-from minbert_fast.model.pooling import POOLINGS, Pooling, membership
+from minbert_fast.model.pooling import POOLINGS, Pooling, membership, weighted_sums
 
 # With the key that earlier versions of the library store, in the order in which they join them.
 MODES = {
@@ -93,6 +93,23 @@ class _SentencePooling(Pooling):
     def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         parts = [self._pool(mode, encoder, states, offsets) for mode in self.modules.layout.modes]
         return self.modules.layers(torch.cat(parts, dim=1))
+
+    def padded(self, encoder: AnyEncoder, states: Tensor, is_real: Tensor) -> Tensor:
+        numbers, counts = torch.ones_like(is_real).long().cumsum(1), is_real.sum(1, keepdim=True)
+        first = counts.clamp(max=self.skipped + 1)  # Counted from 1, as `numbers` are.
+        is_pooled = is_real & (numbers >= first)
+        by_mode = {"cls": numbers == first, "lasttoken": numbers == counts}
+        by_mode["weightedmean"] = is_pooled * numbers
+
+        def pool(mode: str) -> Tensor:
+            if mode == "max":
+                return POOLINGS["max"].padded(encoder, states, is_pooled)
+            weights = by_mode.get(mode, is_pooled).float()
+            totals = weights.sum(1, keepdim=True)
+            divisors = totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals
+            return weighted_sums(states, weights) / divisors
+
+        return self.modules.layers(torch.cat(list(map(pool, self.modules.layout.modes)), dim=1))
 
     def _pool(self, mode: str, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         # A prompt may fill a sequence that was cut.

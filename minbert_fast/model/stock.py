@@ -50,7 +50,7 @@ def write_sentence_model(
 
 def write_tokenizer(saved: Saved, folder: Path) -> None:
     tokenizer = copy.deepcopy(saved.tokenizer)
-    tokenizer.model_max_length = saved.max_length
+    tokenizer.model_max_length, tokenizer.padding_side = saved.max_length, "right"
     types = (
         ["token_type_ids"] if saved.model.family.token_types(saved.model.bert.config) > 1 else []
     )

@@ -1,19 +1,22 @@
-"""Loads a stock encoder and its tokenizer. A model's own code runs only with `trusts_code`."""
+"""Loads a stock encoder and its tokenizer. A model's own code runs only with `trusts_code`.
+
+Each function imports transformers itself, so that a bare model never waits for it.
+"""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers
-from transformers.models.auto import modeling_auto
 
 from minbert_fast import families
-from minbert_fast.encoder.model import load_whole
 from minbert_fast.errors import InputError, first_line, option
 from minbert_fast.families.family import is_decoder
+from minbert_fast.model.bare import require
+from minbert_fast.model.bare.encoder import BareEncoder
 from minbert_fast.model.files import model_json
 from minbert_fast.model.sentence import SentenceModules
 from minbert_fast.model.sentence_files import read_modules
@@ -24,6 +27,8 @@ _PLAINLY = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementa
 
 
 def load_config(name: str | Path, trusts_code: bool = False) -> Any:
+    import transformers
+
     stored = model_json(name, "config.json")
     stored = stored if isinstance(stored, dict) else {}  # transformers names the fault.
     has_code = "AutoModel" in stored.get("auto_map", ())
@@ -50,6 +55,8 @@ def load_config(name: str | Path, trusts_code: bool = False) -> Any:
 
 def _is_a_text_encoder(config: Any) -> bool:
     """A family's decoder passes, and the trainer names it."""
+    from transformers.models.auto import modeling_auto
+
     kind = config.model_type
     if kind in families.FAMILIES:
         return True
@@ -71,6 +78,10 @@ def load_encoder(
     name: str | Path, config: Any, trusts_code: bool, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
     """In fp32, and with what transformers says of loading it."""
+    import transformers
+
+    from minbert_fast.encoder.model import load_whole
+
     encoder, info = load_whole(
         transformers.AutoModel.from_pretrained,
         name,
@@ -103,12 +114,18 @@ def _try_out(name: str | Path, encoder: Any) -> None:
 
 def load_word_predictor(name: str) -> Any:
     """A stock masked language model, and what transformers says of loading it."""
+    import transformers
+
     load = transformers.AutoModelForMaskedLM.from_pretrained
     return load(name, output_loading_info=True, **_PLAINLY)
 
 
-def load_with_head(name: str, job: str) -> Any:
+def load_with_head(name: str, job: str, encoder: Any) -> Any:
     """A stock model whose class ends in `job`, such as ForTokenClassification."""
+    if isinstance(encoder, BareEncoder):
+        return encoder.with_head()
+    import transformers
+
     load = getattr(transformers, f"AutoModel{job}").from_pretrained
     stock, info = load(name, output_loading_info=True, **_PLAINLY)
     if info["missing_keys"]:
@@ -122,12 +139,15 @@ def load_with_head(name: str, job: str) -> Any:
 
 def empty_model(config: Any, job: str) -> Any:
     """With random weights, and the head of that job."""
+    import transformers
+
     with torch.random.fork_rng([]), quietly():
         return getattr(transformers, f"AutoModel{job}").from_config(config, trust_remote_code=False)
 
 
 def skeleton(config: Any, job: str) -> Any:
     """An `empty_model` that takes no memory. None if transformers has none for that job."""
+    require(not isinstance(config, SimpleNamespace))  # A bare model's.
     try:
         with torch.device("meta"):
             return empty_model(copy.deepcopy(config), job)
@@ -143,6 +163,8 @@ def load_sentence_modules(name: str | Path, tokenizer: Any, config: Any) -> Sent
 
 
 def load_tokenizer(name: str | Path, config: Any, trusts_code: bool = False) -> Any:
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trusts_code)
     # Without its files, transformers builds a tokenizer that reads every word as [UNK].
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -171,7 +193,8 @@ def case_notes(name: str, tokenizer: Any) -> list[str]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """What transformers would log, such as unused weights, is expected or gets a note of ours."""
-    logging = transformers.logging
+    from transformers import logging
+
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -88,7 +88,7 @@ def prepared(
             config = recipe.completed(config, corpus, start, facts)
             settings = config.settings
             model, tokeniser = with_heads(pretrained, settings, corpus.tasks, corpus.notes)
-            start.fill_heads(model, corpus.notes)
+            start.fill_heads(model, corpus.train, corpus.notes)
             mine = partial(mined, model=model, tokeniser=tokeniser, setup=setup, ranks=ranks)
             plans = plan_stages(config, corpus, model, tokeniser, mine)
             evaluator = Evaluator(settings, corpus, model, tokeniser, ranks)

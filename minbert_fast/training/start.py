@@ -1,6 +1,7 @@
 """What the starting model has learnt besides its encoder, and how much of that a run keeps."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from minbert_fast.course.tasks import BUILT_IN
+from minbert_fast.data.examples import Examples
 from minbert_fast.kinds.head import HeadSpec, Model
 from minbert_fast.kinds.keeping import ANOTHER_KIND, Kept, Unsuited
 from minbert_fast.kinds.kind import Kind, Task
@@ -61,10 +63,12 @@ class Start:
                 notes.append(f"Not kept: {self._title(name)}: {reasons}")
         return notes
 
-    def fill_heads(self, model: Model, notes: list[str]) -> None:
+    def fill_heads(self, model: Model, train: Mapping[str, Examples], notes: list[str]) -> None:
         for task, spec in model.specs.items():
             if (kept := self.kept.get(task)) is None:
                 spec.start(self.name, model, notes)
+                if task in train:
+                    spec.start_at_frequencies(model.heads[task], train[task])
                 continue
             with loading(self.name):
                 earlier = self._weights(kept, model)

@@ -18,6 +18,6 @@ def predictor(model):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """So that a few rows span several."""
-    monkeypatch.setattr("minbert_fast.inference.runner._CHUNK", 5)
+    monkeypatch.setattr("minbert_fast.inference.overlap._CHUNK", 5)
     monkeypatch.setattr("minbert_fast.inference.search._VECTORS_PER_BLOCK", 4)
     monkeypatch.setattr("minbert_fast.model.neighbours._QUERIES_PER_BLOCK", 2)

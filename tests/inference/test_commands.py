@@ -110,7 +110,7 @@ def test_a_submission(command, predictor, task, header, spell):
     ("task", "stem", "count"), [("sst", "ids-sst", 2210), ("sts", "sts", 1725)]
 )
 def test_the_courses_test_files(command, monkeypatch, task, stem, count):
-    monkeypatch.setattr("minbert_fast.inference.runner._CHUNK", 512)
+    monkeypatch.setattr("minbert_fast.inference.overlap._CHUNK", 512)
     path = REAL_DATA / "cs224n" / f"{stem}-test-student.csv"
     rows = table(command("predict", path, "--task", task))
     assert len(rows) == count and all(row["prediction"] and len(row["id"]) == 25 for row in rows)
@@ -198,7 +198,7 @@ def test_an_empty_id_stays_empty(command):
 
 
 def test_predict_gives_a_row_for_each_after_a_late_quote(command, monkeypatch):
-    monkeypatch.setattr("minbert_fast.inference.runner._CHUNK", 512)
+    monkeypatch.setattr("minbert_fast.inference.overlap._CHUNK", 512)
     lines = ['"good, cheap",1\n'] * 5000
     lines[3000] = '"a ""fine"" film",1\n'
     rows = table(command("predict", "text,label\n" + "".join(lines), "--task=sst"))

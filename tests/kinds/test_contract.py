@@ -88,7 +88,7 @@ def test_encode_undoes_decode(case):
 
 
 def test_evaluate_gives_the_runs_score_and_all_the_others(case, monkeypatch):
-    monkeypatch.setattr("minbert_fast.inference.runner._CHUNK", 7)
+    monkeypatch.setattr("minbert_fast.inference.overlap._CHUNK", 7)
     printed, outcome = (
         json.loads(command("evaluate", case.model, case.file).stdout),
         case.dev.outcome,
@@ -172,6 +172,28 @@ def test_it_exports_or_says_that_it_cannot(case, tmp_path, monkeypatch):
     assert_close(theirs, ours)
 
 
+@pytest.mark.slow
+def test_its_onnx_graph_predicts_as_it_does(case, tmp_path):
+    model, names = Predictor(case.model), {}
+    if case.name in OTHERS:
+        with pytest.raises(InputError, match="own has no ONNX form"):
+            model.export(tmp_path, format="onnx")
+        return
+    exec(model.export(tmp_path, format="onnx"), names)
+    expected = SAMPLES[case.name].exported(model)
+    if case.name == "tagging":
+        words = ["A", "fine", "film", "."]
+        kind, (entities,) = case.dev.task.kind, model.predict([words])
+        expected = kind.record(entities, kind.unlabelled([json.dumps(words)]))["tags"]
+    assert_close(names["prediction"], expected)
+
+
+def test_in_int8_it_scores_about_the_same(case):
+    result = command("evaluate", case.model, case.file, "--precision", "int8", "--compare")
+    found = json.loads(result.stdout)
+    assert found["loss"] == pytest.approx(found["fp32"]["loss"], rel=0.05, abs=0.005)
+
+
 def test_it_goes_on_from_its_own_model_and_from_its_export(case, tmp_path):
     if case.name in OTHERS:
         pytest.skip("it has no stock form")
@@ -185,8 +207,8 @@ def test_it_goes_on_from_its_own_model_and_from_its_export(case, tmp_path):
 
 
 def test_its_export_is_used_as_it_stands(case, tmp_path):
-    if not case.is_structured:
-        pytest.skip("a stock classifier does not say whether it reads pairs")
+    if case.name in OTHERS:
+        pytest.skip("it has no stock form")
     Predictor(case.model).export(tmp_path)
     ours, stock = (
         json.loads(command("evaluate", x, case.file).stdout) for x in (case.model, tmp_path)

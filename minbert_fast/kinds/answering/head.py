@@ -15,17 +15,21 @@ from torch import Tensor
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.windows import Frame, as_sequences, pieces_of
+from minbert_fast.data.wording import Wording
 from minbert_fast.kinds.answering.files import Span
 from minbert_fast.kinds.answering.kind import Answering
 from minbert_fast.kinds.bundles import Bundles, beside, bundled, sums
 from minbert_fast.kinds.head import Encoded
 from minbert_fast.kinds.keeping import Kept
 from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.padded import Padded, running
 from minbert_fast.kinds.structured import objects
 from minbert_fast.kinds.token_head import OnTokens
 from minbert_fast.model.multitask import MultitaskModel
 
 _QUESTIONS_SHARE = 2  # A question takes up to half of a window.
+_NEVER = -1e4  # A padded position's logit. fp16 can hold it.
+_EXAMPLE = 'question, context = "What is fine?", "It is a fine film."\n'
 
 
 class _Window(NamedTuple):
@@ -116,10 +120,26 @@ class AnsweringHead(OnTokens):
             "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
             f"model = AutoModelForQuestionAnswering.from_pretrained({name})\n"
             f"tokenizer = AutoTokenizer.from_pretrained({name})\n"
-            'question, context = "What is fine?", "It is a fine film."\n'
+            f"{_EXAMPLE}"
             'inputs = tokenizer(question, context, truncation="only_second", return_tensors="pt")\n'
             "outputs = model(**inputs)\n"
             "starts, ends = outputs.start_logits[0].tolist(), outputs.end_logits[0].tolist()\n"
+            f"{self._span_program()}"
+        )
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        ((states, is_real),) = inputs
+        logits = model.heads[self.task.name](states).masked_fill(~is_real[:, :, None], _NEVER)
+        return {"start_logits": logits[:, :, 0], "end_logits": logits[:, :, 1]}
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        return (
+            f"{_EXAMPLE}{running(['question', 'context'], 'start_logits, end_logits')}"
+            f"starts, ends = start_logits[0], end_logits[0]\n{self._span_program()}"
+        )
+
+    def _span_program(self) -> str:
+        return (
             "tokens = [x for x, text in enumerate(inputs.sequence_ids()) if text == 1]\n"
             "spans = [(x, y) for x in tokens for y in tokens "
             f"if 0 <= y - x < {self.kind.longest_answer}]\n"

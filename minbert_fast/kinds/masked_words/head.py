@@ -18,10 +18,12 @@ from minbert_fast.data.masking import Masker
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.data.windows import Frame, as_sequences, pieces_of
+from minbert_fast.data.wording import Wording
 from minbert_fast.errors import InputError
 from minbert_fast.kinds.bundles import Bundles, chosen_tokens, sums
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, HeadSpec
 from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.padded import Padded, running
 from minbert_fast.kinds.structured import objects
 from minbert_fast.model.multitask import MultitaskModel, WordPredictor
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 JOB = "ForMaskedLM"
 _RATE, _GUESSES = 0.15, 5
 _ANY_MASK = "[MASK]"  # A user may type this, whatever the tokenizer's own is.
+_EXAMPLE = 'f"A fine {tokenizer.mask_token}."'
 
 
 class _Hidden(NamedTuple):
@@ -160,6 +163,19 @@ class MaskedWordsHead(HeadSpec):
 
         masks = map(mask, outputs.tolist(), _joined(each.words for each in own.hidden))
         return objects([next(masks) for _ in range(count)] for count in own.mask_counts)
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        head: Any = model.heads[self.task.name]
+        table = model.encoder.words.weight
+        return {"logits": F.linear(head.transform(inputs[0].states), table, head.bias)}
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        return (
+            f"{running([_EXAMPLE], 'logits')}"
+            'mask = inputs["input_ids"][0].tolist().index(tokenizer.mask_token_id)\n'
+            f"best = logits[0, mask, : len(tokenizer)].argsort()[::-1][:{_GUESSES}]\n"
+            "prediction = [tokenizer.decode([token]).strip() for token in best]"
+        )
 
     def exporter(self, saved: "Saved") -> Exporter:
         from minbert_fast.model.saving import save_stock

@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.data.spellings import quoted
+from minbert_fast.data.wording import Wording
 from minbert_fast.kinds import fitting
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, Fit, Frozen
 from minbert_fast.kinds.keeping import Kept, Unsuited, listed
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
 from minbert_fast.kinds.multi_label.kind import MultiLabel
+from minbert_fast.kinds.padded import Padded
 from minbert_fast.kinds.threshold import best_shared_threshold, best_threshold
 from minbert_fast.kinds.vector_head import (
     OnVectors,
@@ -27,6 +29,7 @@ from minbert_fast.kinds.vector_head import (
     stock_names,
 )
 from minbert_fast.model.heads import HEADS, Head, HeadShape
+from minbert_fast.model.multitask import MultitaskModel
 
 if TYPE_CHECKING:
     from minbert_fast.model.saving import Saved
@@ -159,6 +162,17 @@ class MultiLabelHead(OnVectors):
     def decision(self) -> dict[str, Any]:
         by_label = dict(zip(self.kind.names, self.thresholds, strict=False))
         return {"threshold": by_label} if by_label else {}
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        logits = self.of_padded(model, inputs)
+        is_so = logits.sigmoid() >= logits.new_tensor(self.thresholds or 0.5)
+        return {"predictions": is_so, "probabilities": logits.sigmoid(), "logits": logits}
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        return (
+            f"{self.onnx_run(wording, 'predictions')}labels = {list(self.kind.names)!r}\n"
+            "prediction = [label for label, is_so in zip(labels, predictions[0]) if is_so]"
+        )
 
     def exporter(self, saved: "Saved") -> Exporter:
         from minbert_fast.kinds.stock_forms import StockForm

@@ -167,6 +167,18 @@ class Classes(Labels):
         return dict(numbers) if len(dict(numbers)) == len(numbers) else {}
 
 
+class StockClasses(Classes):
+    """A stock classifier's, which a file may also give by their numbers."""
+
+    def parse(self, text: str) -> int | None:
+        if (place := super().parse(text)) is not None or any(map(str.isdecimal, self.names)):
+            return place
+        return Classes("", tuple(map(str, range(self.classes)))).parse(text)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, or its number from 0"
+
+
 class Ordered(Classes):
     """A near miss costs less than a far one."""
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.data.spellings import quoted
+from minbert_fast.data.wording import Wording
 from minbert_fast.kinds import fitting
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, Fit, Frozen
 from minbert_fast.kinds.keeping import Kept, Unsuited
@@ -18,6 +19,7 @@ from minbert_fast.kinds.one_label.classes import Classes
 from minbert_fast.kinds.one_label.labels import Labels
 from minbert_fast.kinds.one_label.losses import LOSSES, Loss
 from minbert_fast.kinds.one_label.score import Score
+from minbert_fast.kinds.padded import Padded
 from minbert_fast.kinds.threshold import best_threshold
 from minbert_fast.kinds.vector_head import (
     OnVectors,
@@ -27,6 +29,7 @@ from minbert_fast.kinds.vector_head import (
     stock_names,
 )
 from minbert_fast.model.heads import HEADS, Head, HeadShape, ScaledCosine
+from minbert_fast.model.multitask import MultitaskModel
 
 if TYPE_CHECKING:
     from minbert_fast.model.saving import Saved
@@ -206,6 +209,24 @@ class PooledHead(OnVectors):
         loss = self.build_loss()
         logits = loss.class_logits(torch.empty(0, loss.outputs)).shape[1]
         return loss.labels.names if logits == loss.labels.classes and not loss.reads_a_score else ()
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        outputs, loss = self.of_padded(model, inputs), self.build_loss()
+        if not loss.labels.are_classes:
+            return {"predictions": loss.labels.low + loss.labels.unit * loss.predict(outputs)}
+        named = {"predictions": loss.predict(outputs).long()}
+        if not self.probability_names:
+            return named | {"scores": outputs[:, 0]}
+        logits, positive = loss.class_logits(outputs), loss.labels.positive
+        if self.threshold is not None:
+            is_positive = logits.softmax(1)[:, positive] >= self.threshold
+            named["predictions"] = (is_positive if positive else ~is_positive).long()
+        return named | {"probabilities": logits.softmax(1), "logits": logits}
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        classes = _labels(self.task).values.tolist()
+        reading = f"{classes!r}[predictions[0]]" if classes else "float(predictions[0])"
+        return f"{self.onnx_run(wording, 'predictions')}prediction = {reading}"
 
     def exporter(self, saved: "Saved") -> Exporter:
         from minbert_fast.kinds.one_label.export import exporter

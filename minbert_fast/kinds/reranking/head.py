@@ -19,10 +19,12 @@ from torch import Tensor
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import Sequences
+from minbert_fast.data.wording import Wording
 from minbert_fast.kinds.bundles import Bundles, beside, bundled
 from minbert_fast.kinds.head import Choices, Encoded, Exporter
 from minbert_fast.kinds.keeping import Unsuited
 from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.padded import Padded
 from minbert_fast.kinds.reranking.kind import Reranking, passages_in
 from minbert_fast.kinds.structured import objects
 from minbert_fast.kinds.vector_head import OnVectors, pooling_of, stock_classifier
@@ -115,6 +117,12 @@ class RerankingHead(OnVectors):
 
     def predictions(self, outputs: Tensor, batch: Encoded) -> np.ndarray:
         return objects(each.tolist() for each in outputs.split(bundled(batch).counts.tolist()))
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        return {"scores": self.of_padded(model, inputs)[:, 0]}
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        return f"{self.onnx_run(wording, 'scores')}prediction = float(scores[0])"
 
     def exporter(self, saved: "Saved") -> Exporter:
         from minbert_fast.kinds.stock_forms import StockForm

@@ -18,6 +18,7 @@ from minbert_fast.data.wording import Wording
 from minbert_fast.kinds.head import Choices, Encoded, Exporter, HeadSpec
 from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import Outcome
+from minbert_fast.kinds.padded import Padded, running, worded
 from minbert_fast.kinds.retrieval.kind import DEPTH, preview
 from minbert_fast.kinds.structured import objects
 from minbert_fast.model.multitask import MultitaskModel
@@ -138,6 +139,25 @@ class RetrievalHead(HeadSpec):
             losses.append(_loss(scores, [each["document"] in relevant for each in found]))
             predictions.append(found)
         return Outcome(self.task.metric, queries.targets, objects(predictions), np.array(losses))
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        """A model that leaves its prompts out of its pooling pools the two sides differently."""
+        poolings = {x: model.pooling(self.pooling, prompt) for x, prompt in self.prompts.items()}
+        return {
+            f"{side}_vectors": F.normalize(pooling.padded(model.encoder, *inputs[0]))
+            for side, pooling in poolings.items()
+        }
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        lower_case = self.pooling == SENTENCE and bool(wording and wording.lower_case)
+        query = worded('"How do I swim?"', Wording(self.query_prompt, lower_case))
+        document = worded("text", Wording(self.document_prompt, lower_case))
+        return (
+            f"{running([query], 'query_vectors')}"
+            'texts = ["Kick, and breathe.", "A fine film."]\n'
+            f"{running([f'{document} for text in texts'], 'document_vectors')}"
+            "prediction = (document_vectors @ query_vectors[0]).tolist()"
+        )
 
     def exporter(self, saved: "Saved") -> Exporter:
         from minbert_fast.kinds.stock_forms import loading

@@ -1,24 +1,29 @@
 """A logit for each tag, at the first token of each word."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minbert_fast.data.examples import Examples
 from minbert_fast.data.long_texts import Text
 from minbert_fast.data.spellings import quoted
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.data.windows import Frame, as_sequences, pieces_of
+from minbert_fast.data.wording import Wording
 from minbert_fast.kinds.bundles import Bundles, beside, bundled, chosen_tokens, sums
 from minbert_fast.kinds.head import Encoded
 from minbert_fast.kinds.keeping import Kept, Unsuited, listed
 from minbert_fast.kinds.kind import Task
+from minbert_fast.kinds.padded import Padded, example, running
 from minbert_fast.kinds.structured import objects
 from minbert_fast.kinds.tagging import schemes
 from minbert_fast.kinds.tagging.entities import Entity, Words, as_runs, of_runs
@@ -75,6 +80,20 @@ class TaggingHead(OnTokens):
         new = [quoted(name) for name in kind.types if name not in before.types]
         sources = (*range(len(before.tags)), *[None] * (2 * len(new)))
         return Kept(self, widened, sources, (f"it gains {listed(new)}",) if new else ())
+
+    @torch.no_grad()
+    def start_at_frequencies(self, head: Any, examples: Examples) -> None:
+        """Most words are outside. A head that had to learn that would bend the encoder to say so,
+        and find no entity for many steps."""
+        tags = Counter({OUTSIDE: sum(len(str(text).split()) for text in examples.texts[0])})
+        for entity in chain.from_iterable(examples.labels):
+            words = len(entity["text"].split())
+            tags.update({f"B-{entity['label']}": 1, f"I-{entity['label']}": words - 1})
+            tags[OUTSIDE] -= words
+        counts = torch.ones(len(self.kind.tags))
+        for tag, count in (+tags).items():
+            counts[self._places[tag]] += count
+        head.output.bias.copy_(counts.log() - counts.log().mean())
 
     def encode(
         self, tokeniser: Tokeniser, texts: Sequence[Sequence[Text]], targets: np.ndarray | None
@@ -136,6 +155,17 @@ class TaggingHead(OnTokens):
             '"text": text[x["start"] : x["end"]]}\n'
             "    for x in tag(text)\n"
             "]"
+        )
+
+    def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
+        return {"logits": model.heads[self.task.name](inputs[0].states)}
+
+    def onnx_program(self, wording: Wording | None) -> str:
+        return (
+            f"{running(example(False, None), 'logits')}tags = {list(self.kind.tags)!r}\n"
+            "words = inputs.word_ids()\n"
+            "firsts = [words.index(word) for word in dict.fromkeys(words) if word is not None]\n"
+            "prediction = [tags[logits[0, token].argmax()] for token in firsts]"
         )
 
     def _tags(self, entities: list[Entity], bounds: np.ndarray) -> np.ndarray:
