@@ -1,0 +1,1 @@
+"""From texts to vectors, beside ONNX Runtime, OpenVINO and the stock libraries."""
