@@ -78,7 +78,7 @@ JOBS = (
         "retrieval",
         "SciFact",
         MINILM,
-        2,
+        1,
         partial(_as_published, "scifact/qrels/train.tsv", "scifact/qrels/dev.tsv"),
     ),
 )

@@ -32,18 +32,21 @@ def _fit(
     rows: list[Any],
     rate: float,
     collator: Any = None,
+    on_dev: Callable[[Any], Any] = lambda trainer: trainer.evaluate(),
 ) -> None:
     import transformers
 
     arguments = transformers.TrainingArguments(**_arguments(job, folder, rate))
     trainer = transformers.Trainer(model, arguments, collator, *rows, processing_class=tokenizer)
     trainer.train()
-    trainer.evaluate()
+    on_dev(trainer)
     trainer.save_model()
 
 
 def multi_label(job: Job, files: list[Path], folder: Path) -> None:
+    import torch
     import transformers
+    from sklearn.metrics import precision_recall_curve
 
     train, dev = map(pd.read_csv, files)
     names = sorted({name for cell in train.labels for name in cell.split(",")})
@@ -52,18 +55,23 @@ def multi_label(job: Job, files: list[Path], folder: Path) -> None:
         job.model, id2label=dict(enumerate(names)), problem_type="multi_label_classification"
     )
 
+    # Without this start and the thresholds below, so short a run predicts no label at all.
+    shares = train.labels.str.get_dummies(",")[names].mean()
+    model.classifier.bias.data = torch.tensor(shares.to_numpy(), dtype=torch.float32).logit()
+
     def row(text: str, cell: str) -> dict[str, Any]:
         labels = [float(name in cell.split(",")) for name in names]
         return {**tokenizer(text, truncation=True), "labels": labels}
 
-    _fit(
-        job,
-        folder,
-        model,
-        tokenizer,
-        [list(map(row, x.text, x.labels)) for x in (train, dev)],
-        1e-4,
-    )
+    def choose_thresholds(trainer: Any) -> None:
+        logits, labels, _ = trainer.predict(trainer.eval_dataset)
+        for place in labels.any(0).nonzero()[0]:
+            precision, recall, cuts = precision_recall_curve(labels[:, place], logits[:, place])
+            best = (precision * recall / (precision + recall).clip(1e-9)).argmax()
+            model.classifier.bias.data[place] -= cuts[best] - 1e-4  # Lest it round to below.
+
+    rows = [list(map(row, x.text, x.labels)) for x in (train, dev)]
+    _fit(job, folder, model, tokenizer, rows, 2e-4, on_dev=choose_thresholds)
 
 
 def tagging(job: Job, files: list[Path], folder: Path) -> None:
@@ -179,10 +187,18 @@ def retrieval(job: Job, files: list[Path], folder: Path) -> None:
         "positive": documents[train["corpus-id"]].tolist(),
     }
     model = library.SentenceTransformer(job.model)
+    rows = library.util.mine_hard_negatives(
+        datasets.Dataset.from_dict(pairs),
+        model,
+        corpus=documents.tolist(),
+        range_max=200,
+        relative_margin=0.05,
+        num_negatives=1,
+    )
     arguments = library.SentenceTransformerTrainingArguments(
         **_arguments(job, folder, 2e-5), batch_sampler="no_duplicates"
     )
-    rows, loss = datasets.Dataset.from_dict(pairs), MultipleNegativesRankingLoss(model)
+    loss = MultipleNegativesRankingLoss(model)
     library.SentenceTransformerTrainer(model, arguments, rows, loss=loss).train()
     model.encode([*documents, *queries.text[dev["query-id"].unique()]])
     model.save(str(folder))

@@ -39,6 +39,9 @@ class Documents:
         self.places[name] = len(self.names)
         self.names.append(name)
 
+    def is_like(self, other: "Documents | None") -> bool:
+        return other is not None and (self.keys, self.names) == (other.keys, other.names)
+
     def blocks(self, size: int) -> Iterator[list[str]]:
         for start in range(0, len(self), size):
             yield [self[place] for place in range(start, min(start + size, len(self)))]

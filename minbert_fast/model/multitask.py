@@ -1,6 +1,7 @@
 """One encoder with a head for each task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -146,6 +147,14 @@ class MultitaskModel(nn.Module, Generic[Spec]):
 
     def thaw(self) -> None:
         self._frozen = None
+
+    @contextmanager
+    def while_frozen(self, precision: torch.dtype) -> Iterator[None]:
+        self.freeze(precision)
+        try:
+            yield
+        finally:
+            self.thaw()
 
     def unfrozen_twin(self) -> "MultitaskModel[Spec]":
         """With the same modules, which may be swapped in it alone."""

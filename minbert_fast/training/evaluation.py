@@ -33,6 +33,7 @@ class Evaluator:
         }
         self.dev, self.specs, self.ranks = corpus.dev, model.specs, ranks
         self._tokeniser = tokeniser
+        self.first_outcomes: dict[str, Outcome] = {}  # Those of step 0 that are known already.
         self.encoded = {
             task: tokeniser.for_head(spec, corpus.dev[task]) for task, spec in model.specs.items()
         }
@@ -51,11 +52,14 @@ class Evaluator:
         )
 
     def __call__(
-        self, engine: Engine, limit: int | None, on_batch: Callable[[int], None]
+        self, engine: Engine, step: int, limit: int | None, on_batch: Callable[[int], None]
     ) -> dict[str, Outcome]:
         """`on_batch` gets the number of examples just done."""
+        known = {} if step else self.first_outcomes
         return {
-            task: self._predict(engine, task, rows, on_batch)
+            task: known[task].take(rows)
+            if task in known
+            else self._predict(engine, task, rows, on_batch)
             for task, rows in self.rows(limit).items()
         }
 
@@ -76,7 +80,8 @@ class Evaluator:
             run = partial(
                 sweep, compute=spec.outputs, infer=engine.infer, ranks=ranks, on_batch=on_batch
             )
-            return spec.searched(encoded.take(rows), documents, self._tokeniser, run)
+            with engine.between_steps():
+                return spec.searched(encoded.take(rows), documents, self._tokeniser, run)
         rounds = Rounds(encoded, rows, ranks)
         own = spec.evaluate(
             rounds.mine(on_batch), lambda x: engine.infer(partial(spec.outputs, batch=x))

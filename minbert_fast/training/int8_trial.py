@@ -39,15 +39,11 @@ def judge(
     model: Model, plans: Sequence[StagePlan], floating: Setup, ranks: Ranks, parts: int
 ) -> Verdict:
     """Every rank calls it. A step's rows are shared out in `parts`."""
-    if ranks.device.type != "cpu":
+    if ranks.device.type != "cpu" or model.stock_reason:
         return Verdict(False, "")
     kept = f"Training in {floating.precision}, as"
-    if model.stock_reason:
-        return Verdict(False, "")
-    if ranks.largest(int(own_unit(torch.int8) is None)):
-        return Verdict(False, f"{kept} there is no int8 kernel for this processor or back end")
-    if model.bert.config.hidden_size < MIN_WIDTH:
-        return Verdict(False, f"{kept} int8 gains little for a model narrower than {MIN_WIDTH}")
+    if reason := _why_no_gain(model, ranks):
+        return Verdict(False, f"{kept} {reason}")
     plan = max(plans, key=lambda plan: len(plan.trainable))
     batches = list(islice(plan.batches(), _BATCHES_IN_DOUBT))
     tokens = np.mean([source.objective.lengths[rows].sum() for _, source, rows in batches])
@@ -68,6 +64,19 @@ def judge(
         f"Training in int8, which is faster here: {found}, and the limit is {MAX_ERROR:.0%}. "
         f"For floating point, give {option('precision', floating.precision)}",
     )
+
+
+def speeds_up_prediction(model: Model, ranks: Ranks) -> bool:
+    """Every rank calls it."""
+    return ranks.device.type == "cpu" and not (model.stock_reason or _why_no_gain(model, ranks))
+
+
+def _why_no_gain(model: Model, ranks: Ranks) -> str | None:
+    if ranks.largest(int(own_unit(torch.int8) is None)):
+        return "there is no int8 kernel for this processor or back end"
+    if model.bert.config.hidden_size < MIN_WIDTH:
+        return f"int8 gains little for a model narrower than {MIN_WIDTH}"
+    return None
 
 
 def _gradient_error(

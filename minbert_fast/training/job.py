@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from minbert_fast.data.sources.memory import InMemory
@@ -19,7 +18,7 @@ from minbert_fast.training.engines.engine import PRECISIONS, Setup
 from minbert_fast.training.engines.plain import PlainSetup
 from minbert_fast.training.evaluation import Evaluator
 from minbert_fast.training.head_fits import HeadFits
-from minbert_fast.training.mining import mined
+from minbert_fast.training.mining import Miner
 from minbert_fast.training.plan import StagePlan, plan_stages
 from minbert_fast.training.ranks import Ranks
 from minbert_fast.training.start import Start
@@ -89,7 +88,10 @@ def prepared(
             settings = config.settings
             model, tokeniser = with_heads(pretrained, settings, corpus.tasks, corpus.notes)
             start.fill_heads(model, corpus.train, corpus.notes)
-            mine = partial(mined, model=model, tokeniser=tokeniser, setup=setup, ranks=ranks)
+            # The same on a resume, whatever the trial found, as the negatives must be the same.
+            may_take_int8 = setup.precision == "int8" or leaves_precision_open(config)
+            mines_in_int8 = may_take_int8 and int8_trial.speeds_up_prediction(model, ranks)
+            mine = Miner(model, tokeniser, corpus.dev, setup, ranks, mines_in_int8)
             plans = plan_stages(config, corpus, model, tokeniser, mine)
             evaluator = Evaluator(settings, corpus, model, tokeniser, ranks)
         corpus.notes += start.notes()
@@ -102,6 +104,7 @@ def prepared(
             if verdict.takes_int8:
                 setup = configure(config, ranks, folder, "int8", began.needs_deepspeed)
         model.use_int8(setup.precision == "int8")
+        evaluator.first_outcomes = mine.first_outcomes(setup.precision)
 
     identity = Identity.of(config, corpus, setup, ranks.count, began.needs_deepspeed)
     if ranks.count > 1:

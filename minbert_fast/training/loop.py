@@ -294,7 +294,8 @@ class Trainer:
                 self._stop_if_asked(engine)
                 bar.advance(examples)
 
-            return evaluator.with_best_thresholds(evaluator(engine, limit, after_batch))
+            outcomes = evaluator(engine, self.progress.step, limit, after_batch)
+            return evaluator.with_best_thresholds(outcomes)
 
     def _note(self, note: str) -> None:
         self.job.corpus.notes.append(note)

@@ -32,7 +32,14 @@ _CURVE_EXAMPLES, _PATIENCE = 2000, 3
 _FEWEST_POINTS, _MOST_POINTS = 2, 6
 _TRAINED_FOR_EACH_SCORED = 2  # Examples. That keeps the dev curve to about a sixth of the work.
 _TOO_FEW_STEPS = 100  # For a random head.
-_SHOWN_OF_A_TASK = ("head", "pooling", "hidden_layers", "hidden_activation", "threshold")
+_SHOWN_OF_A_TASK = (
+    "head",
+    "pooling",
+    "hidden_layers",
+    "hidden_activation",
+    "threshold",
+    "mined_negatives",
+)
 
 
 @dataclass(frozen=True)
@@ -166,7 +173,9 @@ def _points(config: Config, corpus: Corpus, steps: int) -> int:
         for name, dev in corpus.dev.items()
     )
     affordable = steps * config.batch_size // (_TRAINED_FOR_EACH_SCORED * scored)
-    return min(max(affordable, _FEWEST_POINTS), _MOST_POINTS)
+    # A pass over a corpus can take as long as all the steps.
+    fewest = 1 if any(dev.documents for dev in corpus.dev.values()) else _FEWEST_POINTS
+    return min(max(affordable, fewest), _MOST_POINTS)
 
 
 def _misses_a_tenth(corpus: Corpus, task: str) -> bool:

@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -88,11 +89,11 @@ def test_a_known_relevant_document_is_never_a_negative(tiny_bert, tmp_path):
 
 
 def test_mined_negatives_are_the_nearest_that_are_not_judged(tiny_bert, beir, monkeypatch):
-    from minbert_fast.training import job, mining
+    from minbert_fast.training import mining
 
     monkeypatch.setattr(mining, "_MOST_OF_A_RELEVANT", 2.0)
-    found = []
-    monkeypatch.setattr(job, "mined", lambda *x, **y: found.extend(mining.mined(*x, **y)) or found)
+    found, choose = [], mining._negatives
+    monkeypatch.setattr(mining, "_negatives", lambda *x: found.extend(choose(*x)) or found)
     run = prepared(tiny_bert, beir, mined_negatives=3).but({"minbert.lr": 0}).train()
     assert "own: mined 30 negatives" in read_history(run.output)["notes"]
     first = json.loads((run.output / "dev-predictions.jsonl").read_text().splitlines()[0])
@@ -102,6 +103,25 @@ def test_mined_negatives_are_the_nearest_that_are_not_judged(tiny_bert, beir, mo
         if x["document"] not in ("d0", "d1", "d20", "twin")
     ]
     assert [f"d{place}" for place in found[0]] == others[:3]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_mining_scores_step_0_in_its_pass(tiny_bert, beir, monkeypatch, precision):
+    from minbert_fast.kinds.retrieval.head import RetrievalHead
+
+    monkeypatch.setattr("minbert_fast.training.int8_trial.MIN_WIDTH", 0)
+    monkeypatch.setattr("minbert_fast.training.head_fits.HeadFits.has_trained_head", True)
+    settings = {"minbert.keep_best": True, "minbert.eval_every": 0, "minbert.precision": precision}
+    passes, search = [], RetrievalHead.search
+    monkeypatch.setattr(RetrievalHead, "search", lambda *x: passes.append(x) or search(*x))
+    starts = []
+    for count in (0, 1):
+        passes.clear()
+        run = prepared(tiny_bert, beir, mined_negatives=count).but(settings)
+        run = replace(run, output=run.output.with_name(f"mining-{count}")).train()
+        assert len(passes) == 2
+        starts.append(read_history(run.output)["dev_curve"][0])
+    assert starts[0]["step"] == 0 and starts[1] == pytest.approx(starts[0], abs=1e-5)
 
 
 def test_both_passes_of_a_cached_step_draw_the_same_dropout(tiny_bert, beir, monkeypatch):

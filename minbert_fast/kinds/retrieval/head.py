@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _DOCUMENTS_AT_ONCE = 4096
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # As sentence-transformers looks for them.
 _DEV_SCALE = 20.0
+_MOST_QUERIES_MINED = 50_000  # Unasked. The search costs queries times documents.
 
 # Gives the `outputs` of any number of examples, on the host.
 Sweep = Callable[[Encoded], Tensor]
@@ -60,6 +61,12 @@ class RetrievalHead(HeadSpec):
         pooling = choices.pooling or (SENTENCE if choices.has_sentence_modules else "mean")
         query = prompt(choices.query_prompt, "query")
         return cls(task, pooling, query, prompt(choices.document_prompt, *_DOCUMENT_PROMPTS))
+
+    @classmethod
+    def automatic(cls, task: Task, choices: Choices, examples: int) -> dict[str, Any]:
+        """A model that can already search finds a batch's other documents too easy."""
+        mines = choices.has_sentence_modules and examples <= _MOST_QUERIES_MINED
+        return {"mined_negatives": 1} if mines else {}
 
     def build_head(self, width: int, dropout: float, config: Any) -> nn.Module:
         return nn.Identity()
@@ -129,16 +136,19 @@ class RetrievalHead(HeadSpec):
         self, queries: Encoded, documents: Documents, tokeniser: Tokeniser, sweep: Sweep
     ) -> Outcome:
         assert queries.targets is not None
-        rows, cosines = self.search(queries, documents, tokeniser, sweep, DEPTH)
+        found = self.search(queries, documents, tokeniser, sweep, DEPTH)
+        return self.scored(queries.targets, found, documents)
+
+    def scored(self, labels: np.ndarray, nearest: Neighbours, documents: Documents) -> Outcome:
         predictions, losses = [], []
-        for label, places, scores in zip(queries.targets, rows, cosines, strict=True):
+        for label, places, scores in zip(labels, *nearest, strict=True):
             found = hits(documents, places, scores)
             if found:
                 found[0]["text"] = preview(documents, places[0])
             relevant = {each["document"] for each in label if each["grade"]}
             losses.append(_loss(scores, [each["document"] in relevant for each in found]))
             predictions.append(found)
-        return Outcome(self.task.metric, queries.targets, objects(predictions), np.array(losses))
+        return Outcome(self.task.metric, labels, objects(predictions), np.array(losses))
 
     def padded_outputs(self, model: MultitaskModel, inputs: Sequence[Padded]) -> dict[str, Tensor]:
         """A model that leaves its prompts out of its pooling pools the two sides differently."""

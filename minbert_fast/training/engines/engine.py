@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -77,6 +78,10 @@ class Engine(ABC):
     @abstractmethod
     def infer(self, computation: Computation) -> Tensor:
         """Without dropout or gradients."""
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        """For many calls of `infer`, with no change to the weights."""
+        return nullcontext()
 
     @abstractmethod
     def log(self, step: int, values: dict[str, float]) -> None: ...

@@ -1,6 +1,7 @@
 """The engine for one process. It trains the model in place, and never imports DeepSpeed."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,10 @@ class PlainEngine(Engine):
     def infer(self, computation: Computation) -> Tensor:
         self._model.eval()
         return self._run(computation)
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        is_int8 = self._setup.precision == "int8"
+        return self._model.while_frozen(torch.int8) if is_int8 else nullcontext()
 
     def log(self, step: int, values: dict[str, float]) -> None:
         if self._writer:
