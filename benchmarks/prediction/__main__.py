@@ -5,13 +5,11 @@ python -m benchmarks.prediction DATA --output runs/prediction
 
 import argparse
 import csv
-import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,17 +74,12 @@ def _works(model: Model, data: Path, folder: Path) -> dict[str, tuple[list[list[
     }
 
 
-def _build(model: Model, folder: Path, calibration: list[str]) -> None:
-    from benchmarks.prediction.graphs import build
-
-    build(model.name, folder, calibration)
-
-
 def _graphs(model: Model, data: Path, output: Path) -> Path:
     if not ((folder := output / model.title) / "int8.xml").exists():
+        from benchmarks.prediction.graphs import build
+
         calibration = _texts(data / "cs224n/ids-sst-train.csv")[:100]
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(_build, model, folder, calibration).result()
+        build(model.name, folder, calibration)
     return folder
 
 

@@ -54,7 +54,7 @@ def build(model: str, folder: Path, calibration: list[str]) -> None:
             _Classic(bert).eval(),
             tuple(example[name] for name in INPUTS),
             plain := folder / "plain.onnx",
-            input_names=INPUTS,
+            input_names=list(INPUTS),
             output_names=["states"],
             dynamic_axes={key: {0: "batch", 1: "length"} for key in (*INPUTS, "states")},
             opset_version=17,
