@@ -51,11 +51,12 @@ MINBERT_INLINE void store_tile(const Vec (&sums)[kRows][kTileStrips], Target to,
   }
 }
 
-// One slab's terms of kRows tokens. Not inlined: with AVX2 it needs every register.
+// One slab's terms of kRows tokens. Not inlined: with AVX2 it needs every register. A copy of
+// `to` would wait for all earlier stores.
 template <int kRows>
 __attribute__((noinline)) void multiply_frozen_tile(Tile left, int64_t line, Tile right,
                                                     [[maybe_unused]] const Shorts* elements,
-                                                    int64_t words, Target to,
+                                                    int64_t words, const Target& to,
                                                     Prefetches& upcoming) {
   for (int r = 0; r < kRows; ++r) {
     for (int column = 0; column < kTileColumns; column += 16) {

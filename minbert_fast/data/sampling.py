@@ -102,6 +102,7 @@ def share_out(rows: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndar
 
 # For inference, by device. On a CPU, larger batches fall out of the cache.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+FROZEN_BATCH_TOKENS = 4096  # Frozen layers cut their own blocks, and wait less with more of them.
 # On some GPUs attention pads its batch, and one long text among short ones must not fill the card.
 _PADDED_SHARE = 4
 

@@ -52,6 +52,9 @@ def tokenise(tokenizer: Any, columns: Sequence[Sequence[Text]], max_length: int)
 
 
 def batches(columns: Sequence[Sequence[Text]]) -> Iterator[list[list[str]]]:
+    if len(columns[0]) == 1:  # NumPy would take longer than the tokenizer.
+        yield [[str(column[0])] for column in columns]
+        return
     sizes = sum(np.fromiter(map(len, column), np.int64) + _PER_TEXT for column in columns)
     numbers = np.cumsum(sizes) // _CHARACTERS
     starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
@@ -113,7 +116,7 @@ def _sequences(ids: Iterable[list[int]], types: Iterable[list[int]], cut: list[b
     lengths = np.fromiter(map(len, kinds), np.int64)
     return Sequences(
         np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum()),
-        np.frombuffer(b"".join(kinds), np.int8),
+        np.frombuffer(bytearray().join(kinds), np.int8),
         lengths,
         np.array(cut),
     )

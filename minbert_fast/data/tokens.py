@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeVar
 
 import numpy as np
@@ -28,6 +28,8 @@ class Sequences:
         return np.cumsum(self.lengths) - self.lengths
 
     def positions(self, origin: int | None) -> np.ndarray:
+        if origin is None and len(self) == 1:
+            return np.arange(len(self.ids))
         if origin is None:
             return np.arange(len(self.ids)) - np.repeat(self.starts, self.lengths)
         is_counted = self.ids != origin
@@ -43,6 +45,8 @@ class Sequences:
 
 
 def join(parts: Sequence[Sequences]) -> Sequences:
+    if len(parts) == 1:
+        return parts[0]
     return Sequences(
         np.concatenate([part.ids for part in parts]),
         np.concatenate([part.types for part in parts]),
@@ -58,9 +62,9 @@ def column_groups(columns: list[_Column], separate: bool) -> list[list[_Column]]
 
 def example_lengths(inputs: Sequence[Sequences]) -> np.ndarray:
     """Each example's tokens, over all of a head's inputs."""
-    return np.sum([each.lengths for each in inputs], axis=0)
+    return reduce(np.add, (each.lengths for each in inputs))
 
 
 def cut_examples(inputs: Sequence[Sequences]) -> np.ndarray:
     """The rows that were cut to fit in any of a head's inputs."""
-    return np.flatnonzero(np.any([each.cut for each in inputs], axis=0))
+    return reduce(np.logical_or, (each.cut for each in inputs)).nonzero()[0]

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from minbert_fast.encoder import embedding
 from minbert_fast.encoder.packed import PackedTokens
-from minbert_fast.families.views import Encoder, Layer
+from minbert_fast.families.views import Embeddings, Encoder, Layer
 from minbert_fast.ops import abi, backend, memory, modes
 from minbert_fast.ops.cpu import units
-from minbert_fast.ops.cpu.frozen import Packed, Weights
+from minbert_fast.ops.cpu.frozen import Packed, Tables, Weights
 from minbert_fast.ops.dropout import Drawn
 from minbert_fast.ops.native import array, pointer
 
@@ -77,6 +77,7 @@ class FrozenEncoder:
         self.encoder, self.precision = encoder, precision
         self._packed = Packed(unit, precision, list(_weights(encoder)))
         self._layers = [self._layer(index) for index in range(len(encoder.layers))]
+        self._tables = _tables(encoder.embeddings)
         # For each token: Q, K, V, the context, and two numbers for each head.
         self._workspace = max(
             4 * x.attention_output.inputs + 2 * x.attention_output.inputs // x.head_size
@@ -89,7 +90,9 @@ class FrozenEncoder:
         """As `packed.encode`, for tokens with no onlookers. A newer `view` gives the tables."""
         encoder, packing = view or self.encoder, tokens.packing
         columns = tokens.ids, tokens.types, tokens.positions
-        embedded = embedding.embed(encoder.embeddings, *columns, None, Drawn(0.0, None))
+        embedded = self._tables.embed(columns) if self._tables and not view else None
+        if embedded is None:
+            embedded = embedding.embed(encoder.embeddings, *columns, None, Drawn(0.0, None))
         states = embedded.float().contiguous()
         out = states if rows is None else states.new_empty(len(rows), states.shape[1])
         if not out.numel():
@@ -145,6 +148,17 @@ def copied_modules(encoder: Encoder) -> Iterator[nn.Module]:
         yield from (part for parts in _linear_maps(layer) for part in parts)
         yield from filter(None, (layer.attention_branch.norm, layer.feed_forward_branch.norm))
     yield from filter(None, [encoder.final_norm])
+
+
+def _tables(own: Embeddings) -> Tables | None:
+    if own.projection or own.positions is None or own.norm.bias is None:
+        return None
+    weight, bias = own.norm.weight, own.norm.bias
+    types = torch.zeros_like(weight)[None] if own.types is None else own.types.weight
+    tables = own.words.weight, types, own.positions.weight
+    tensors = *tables, weight, bias
+    fit = all(modes.is_plain(x) and x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+    return Tables(tables, weight, bias, own.norm.eps) if fit else None
 
 
 def _within(rows: Tensor, tokens: int) -> Tensor:

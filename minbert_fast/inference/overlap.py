@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -25,9 +25,10 @@ def prepared(
     if (part := next(rest, None)) is None:
         return
     current = part, prepare(part)
-    with ThreadPoolExecutor(1) as pool:  # It starts no thread unless there is a second part.
-        for part in rest:
-            upcoming = pool.submit(prepare, part)
-            yield current
-            current = part, upcoming.result()
+    if (second := next(rest, None)) is not None:
+        with ThreadPoolExecutor(1) as pool:
+            for part in chain([second], rest):
+                upcoming = pool.submit(prepare, part)
+                yield current
+                current = part, upcoming.result()
     yield current

@@ -13,7 +13,7 @@ from torch import Tensor
 from minbert_fast.data.complete_rows import CompleteRows
 from minbert_fast.data.documents import Documents
 from minbert_fast.data.rows import Tally
-from minbert_fast.data.sampling import BATCH_TOKENS, by_token_budget
+from minbert_fast.data.sampling import BATCH_TOKENS, FROZEN_BATCH_TOKENS, by_token_budget
 from minbert_fast.data.tokenising import Tokeniser
 from minbert_fast.data.wording import Wording
 from minbert_fast.encoder.grouped import stock_note
@@ -156,8 +156,8 @@ class Runner:
         self, embedder: Embedder, parts: Iterable[list[Item]], select: Selection = list
     ) -> Iterator[tuple[list[Item], np.ndarray]]:
         for part, encoded in prepared(parts, lambda x: self._encoded(select(x), embedder.encode)):
-            found = [self.infer(embedder.compute, x) for x in self._in_batches(encoded)]
-            yield part, torch.cat(found).numpy()
+            found = [self.infer(embedder.compute, x).numpy() for x in self._in_batches(encoded)]
+            yield part, np.concatenate(found)
 
     def answers(
         self, task: str, parts: Iterable[list[Item]], select: Selection = list
@@ -256,6 +256,8 @@ class Runner:
         if len(lengths := encoded.lengths) == 1:
             return [encoded]
         budget = BATCH_TOKENS.get(self.model.device.type, BATCH_TOKENS["cpu"])
+        if self.model.is_frozen:
+            budget = FROZEN_BATCH_TOKENS
         return map(encoded.take, by_token_budget(np.arange(len(lengths)), lengths, budget))
 
     def _sweep(self, spec: HeadSpec, encoded: Encoded) -> Tensor:

@@ -98,6 +98,10 @@ class MultitaskModel(nn.Module, Generic[Spec]):
         return _CPU if self._frozen else self.bert.device
 
     @property
+    def is_frozen(self) -> bool:
+        return self._frozen is not None
+
+    @property
     def family(self) -> Family:
         return families.of_config(self.bert.config)
 
@@ -182,7 +186,10 @@ class MultitaskModel(nn.Module, Generic[Spec]):
             return [
                 x.of_first_tokens(encoder, part) for x, part in zip(of_firsts, parts, strict=True)
             ]
-        parts = self._encode(encoder, tokens).split([len(sequences.ids) for sequences, _ in groups])
+        states = self._encode(encoder, tokens)
+        if len(poolings) == 1:
+            return [poolings[0](encoder, states, offsets)]
+        parts = states.split([len(sequences.ids) for sequences, _ in groups])
         ends = accumulate(len(sequences) for sequences, _ in groups)
         vectors, start = [], 0
         for pooling, part, end in zip(poolings, parts, ends, strict=True):
@@ -211,4 +218,5 @@ class MultitaskModel(nn.Module, Generic[Spec]):
         return (graphs.encode if self.training else packed.encode)(encoder, tokens, rows)
 
     def _pack(self, texts: Sequences) -> PackedTokens:
-        return pack(texts, self.bert.config).to(self.device)
+        tokens = pack(texts, self.bert.config)
+        return tokens if self._frozen else tokens.to(self.device)

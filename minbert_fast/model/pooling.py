@@ -1,6 +1,7 @@
 """One vector for each sequence of a packed batch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.families.views import AnyEncoder
@@ -53,6 +54,9 @@ class Mean(Pooling):
     """Over all of a sequence's tokens, [CLS] and [SEP] included, as in sentence-transformers."""
 
     def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
+        if states.is_cpu and states.dtype == torch.float32 and not torch.is_grad_enabled():
+            tokens = torch.arange(offsets.tolist()[-1])
+            return F.embedding_bag(tokens, states, offsets, include_last_offset=True)
         # A product with a 0/1 matrix, since on a GPU a scatter's sums have no fixed order.
         member = membership(offsets[:-1], offsets[1:], len(states))
         return member.to(states.dtype) @ states / offsets.diff()[:, None].float()

@@ -92,7 +92,7 @@ class _SentencePooling(Pooling):
 
     def __call__(self, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
         parts = [self._pool(mode, encoder, states, offsets) for mode in self.modules.layout.modes]
-        return self.modules.layers(torch.cat(parts, dim=1))
+        return self.modules.layers(torch.cat(parts, dim=1) if parts[1:] else parts[0])
 
     def padded(self, encoder: AnyEncoder, states: Tensor, is_real: Tensor) -> Tensor:
         numbers, counts = torch.ones_like(is_real).long().cumsum(1), is_real.sum(1, keepdim=True)
@@ -112,6 +112,8 @@ class _SentencePooling(Pooling):
         return self.modules.layers(torch.cat(list(map(pool, self.modules.layout.modes)), dim=1))
 
     def _pool(self, mode: str, encoder: AnyEncoder, states: Tensor, offsets: Tensor) -> Tensor:
+        if mode == "mean" and not self.skipped:
+            return POOLINGS[mode](encoder, states, offsets)
         # A prompt may fill a sequence that was cut.
         starts, ends = torch.minimum(offsets[:-1] + self.skipped, offsets[1:] - 1), offsets[1:]
         if mode in ("cls", "lasttoken"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.ops import abi, memory, native
+from minbert_fast.ops.cpu import arguments
 from minbert_fast.ops.cpu.product import Operand, describe
 from minbert_fast.ops.cpu.units import Unit
 from minbert_fast.ops.native import pointer
@@ -29,6 +30,7 @@ class Packed:
 
     def __init__(self, unit: Unit, precision: torch.dtype, layers: Sequence[Weights]) -> None:
         self._library, self._kept = unit.library(), list[Tensor]()
+        self._kernels = _kernels(native.cpu_library())
         self.linears = [self._describe(each, precision) for each in layers]
         sizes = [self._library.minbert_frozen_bytes(each) for each in self.linears]
         sizes = [size + -size % 64 for size in sizes]
@@ -48,13 +50,36 @@ class Packed:
 
     def run(self, layer: Any, batch: Any) -> None:
         """They are an `abi.FrozenLayer` and an `abi.FrozenBatch`."""
-        self._library.minbert_frozen_layer(_kernels(native.cpu_library()), layer, batch)
+        self._library.minbert_frozen_layer(self._kernels, layer, batch)
 
     def _describe(self, layer: Weights, precision: torch.dtype) -> Any:
         outputs, inputs = layer.parts[0].shape
         balance = _balance(layer) if precision == torch.int8 else None
         vectors = (pointer(self.keep(each)) for each in (layer.bias, balance))
         return abi.FrozenLinear(None, *vectors, outputs * len(layer.parts), inputs)
+
+
+class Tables:
+    """`ops.embedding_layer_norm` with its checks made once, as they would take a tenth of a call
+    on one text. The three tables and the norm are contiguous, in fp32, and of one width."""
+
+    def __init__(self, tables: Sequence[Tensor], weight: Tensor, bias: Tensor, eps: float) -> None:
+        self._kept = [each.detach() for each in (*tables, weight, bias)]
+        self._arrays, self._sizes = list(map(native.array, tables)), list(map(len, tables))
+        self._norm, self._width = arguments.norm(weight, bias, eps), len(weight)
+        self._forward = native.cpu_library().minbert_embedding_forward
+
+    def embed(self, ids: Sequence[Tensor]) -> Tensor | None:
+        """None if an id is outside its table."""
+        for column, size in zip(ids, self._sizes, strict=True):
+            if (values := column.tolist()) and not 0 <= min(values) <= max(values) < size:
+                return None
+        out = memory.empty(self._kept[0], (len(values), self._width))
+        pointers = (pointer(column, torch.int64) for column in ids)
+        lookups = abi.Embeddings(*map(abi.Lookup, self._arrays, pointers))
+        no_dropout = arguments.dropout(0.0, None)
+        self._forward(arguments.rows(out), lookups, self._norm, no_dropout, native.array(out))
+        return out
 
 
 @torch.no_grad()
