@@ -1,6 +1,6 @@
 """Time and memory as files grow, and a rank's memory at each ZeRO stage. Prints CSV.
 
-python benchmarks/scale.py load|documents|predict|ranks
+python benchmarks/scale.py load|documents|predict|corpus|ranks
 """
 
 import csv
@@ -144,6 +144,16 @@ def predict(folder: Path) -> None:
         show(f"{count:,}", *peaks)
 
 
+def corpus(folder: Path) -> None:
+    printed, model = folder / "printed", folder / "tiny"
+    run([sys.executable, "-c", _TINY_MODEL, model], printed)
+    (queries := folder / "queries.txt").write_text("A fine film.\nIt drags.\n")
+    show("Documents", "Peak GiB")
+    for count in _ROWS:
+        path = write_documents(folder / "corpus.csv", count, 10)
+        show(f"{count:,}", run([*_COMMAND, "predict", model, queries, f"--corpus={path}"], printed))
+
+
 def ranks(folder: Path) -> None:
     imports = float(run([sys.executable, "-c", _IMPORTS], folder / "printed"))
     show("Config", "One rank", "Four ranks", "Share of stage 0 on four")
@@ -165,7 +175,7 @@ def _largest_rank(folder: Path, config: str, count: int) -> float:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (load, documents, predict, ranks)}
+    parts = {part.__name__: part for part in (load, documents, predict, corpus, ranks)}
     if sys.argv[1:] not in [[name] for name in parts]:
         sys.exit(__doc__)
     # The Hub's files stay where they are when `load` moves the cache.

@@ -17,6 +17,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks.prediction.scores import scores
 from benchmarks.prediction.systems import SYSTEMS
 from benchmarks.prediction.worker import Worker
 
@@ -195,7 +196,7 @@ def _start(data: Path, output: Path) -> Iterator[tuple[str, list[Row]]]:
 
 
 def main() -> None:
-    parts = {"engines": _engines, "encode": _encode, "start": _start}
+    parts = {"engines": _engines, "encode": _encode, "start": _start, "scores": scores}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--output", type=Path, default=Path("runs/prediction"))

@@ -62,8 +62,9 @@ class Structured(Kind):
     def stream(self, rows: CompleteRows) -> Iterator[tuple[int, list[str], Any]]:
         return ((line, texts, target) for line, (texts, target) in sound(rows, self.example))
 
-    def parse(self, text: str) -> Any:
-        raise NotImplementedError("a label is read together with its row")
+    def parse(self, text: str) -> None:
+        """A cell means nothing without its row."""
+        return None
 
     def stack(self, targets: Sequence[Any]) -> np.ndarray:
         return objects(targets)

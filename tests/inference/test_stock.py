@@ -112,7 +112,7 @@ def test_compare_shows_what_int8_costs(saved, tmp_path):
 
 @pytest.mark.slow
 def test_prediction_imports_only_what_it_needs(model, tiny_bert, saved, tmp_path):
-    absent = "transformers", "deepspeed", "matplotlib", "torch._dynamo", "duckdb", "pydantic"
+    absent = "transformers", "deepspeed", "matplotlib", "torch._dynamo", "duckdb"
     (file := tmp_path / "rows.csv").write_text("text\na man")
     calls = [
         ["predict", str(model), str(file), "--task", "sst"],

@@ -124,6 +124,25 @@ def test_mining_scores_step_0_in_its_pass(tiny_bert, beir, monkeypatch, precisio
     assert starts[0]["step"] == 0 and starts[1] == pytest.approx(starts[0], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("is_trained", "stated", "expected"), [(0, None, 0), (1, None, 1), (1, 0, 0)]
+)
+def test_only_a_model_that_can_search_mines_unasked(
+    tiny_bert, beir, tmp_path, is_trained, stated, expected
+):
+    from sentence_transformers import SentenceTransformer
+
+    if is_trained:
+        SentenceTransformer(str(tiny_bert)).save(str(tiny_bert := tmp_path / "sentences"))
+    task = {} if stated is None else {"mined_negatives": stated}
+    job = prepared(tiny_bert, beir, **task).but({"minbert.recipe": "auto"}).prepare()
+    assert job.config.settings.tasks["own"].mined_negatives == expected
+    assert (
+        any("mined" in x and "negatives" in x for x in job.corpus.notes if x[:4] == "own:")
+        == expected
+    )
+
+
 def test_both_passes_of_a_cached_step_draw_the_same_dropout(tiny_bert, beir, monkeypatch):
     from minbert_fast.training.contrasting import Contrasting
 

@@ -19,6 +19,7 @@ from minbert_fast.kinds.tagging.kind import Tagging
 from minbert_fast.kinds.tagging.units import units_of
 from tests.kinds.samples import write_lines
 from tests.models import REAL_DATA, needs_real_data
+from tests.training.jobs import Run
 
 WORDS = ["Zoë", "😀", "met", "Jo", "Li", "Al"]
 TEXT, IOB2 = " ".join(WORDS), ["B-P", "O", "O", "B-P", "I-P", "B-P"]
@@ -153,6 +154,15 @@ def test_windows_tag_each_word_once(tiny_bert, words):
     ]
     assert tokeniser.tokenizer.convert_ids_to_tokens(np.concatenate(tagged).tolist()) == text
     assert sequences.lengths.max() <= 16 and not len(encoded.cut_rows)
+
+
+def test_a_new_head_starts_at_the_tags_frequencies(tiny_bert, tmp_path):
+    (path := tmp_path / "x.conll").write_text(conll(["O", "O", "O", "B-P", "I-P", "O"]))
+    settings = {"minbert.tasks.own": {"train": str(path), "dev": str(path)}}
+    model = Run(tiny_bert, tmp_path / "run", settings, config=None).prepare().model
+    shares = model.heads["own"].output.bias.softmax(0).tolist()
+    by_tag = dict(zip(model.specs["own"].kind.tags, shares, strict=True))
+    assert by_tag == pytest.approx({"O": 13 / 21, "B-P": 4 / 21, "I-P": 4 / 21})  # Each gains 1.
 
 
 @pytest.fixture(scope="module")
