@@ -173,16 +173,17 @@ def _start(data: Path, output: Path) -> Iterator[tuple[str, list[Row]]]:
         (classifier, "predict", "text-classification", []),
     ]
 
-    def timed(*arguments: str) -> list[float]:
-        offline, started = os.environ | {"HF_HUB_OFFLINE": "1"}, time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=offline)
+    def timed(arguments: list[str], is_offline: bool) -> list[float]:
+        own, started = os.environ | {"HF_HUB_OFFLINE": str(int(is_offline))}, time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=own)
         return [time.perf_counter() - started]
 
     rows = []
     for model, command, job, flags in cases:
         program = f"from transformers import pipeline; pipeline({job!r}, {model!r})('A fine film.')"
         sides = ["-m", "minbert_fast", command, model, str(file), *flags], ["-c", program]
-        rounds = [[timed(*side) for side in sides] for _ in range(1 + _ROUNDS)]
+        # The first round downloads. The others do not wait for the Hub.
+        rounds = [[timed(side, bool(x)) for side in sides] for x in range(1 + _ROUNDS)]
         ours, stock = np.array(rounds[1:]).swapaxes(0, 1)
         rows.append(
             {
