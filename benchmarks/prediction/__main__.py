@@ -4,6 +4,7 @@ python -m benchmarks.prediction DATA --output runs/prediction
 """
 
 import argparse
+import compileall
 import csv
 import os
 import subprocess
@@ -17,6 +18,7 @@ from statistics import median
 
 import numpy as np
 
+import minbert_fast
 from benchmarks.prediction.scores import scores
 from benchmarks.prediction.systems import SYSTEMS
 from benchmarks.prediction.worker import Worker
@@ -178,6 +180,7 @@ def _start(data: Path, output: Path) -> Iterator[tuple[str, list[Row]]]:
         subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=own)
         return [time.perf_counter() - started]
 
+    compileall.compile_dir(Path(minbert_fast.__file__).parent, quiet=1)  # As pip does for both.
     rows = []
     for model, command, job, flags in cases:
         program = f"from transformers import pipeline; pipeline({job!r}, {model!r})('A fine film.')"

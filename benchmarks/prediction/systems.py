@@ -56,7 +56,8 @@ def _pooling(run: Callable[[dict[str, np.ndarray]], np.ndarray], folder: Path, l
     tokenizer.enable_truncation(limit)
 
     def embed(texts: list[str]) -> np.ndarray:
-        tokens, vectors = [each.ids for each in tokenizer.encode_batch_fast(texts)], {}
+        tokens = [each.ids for each in tokenizer.encode_batch_fast(texts)]
+        vectors: dict[int, np.ndarray] = {}
         for rows in _sorted_batches(list(map(len, tokens))):
             ids = np.zeros((len(rows), len(tokens[rows[0]])), np.int64)
             for place, row in enumerate(rows):

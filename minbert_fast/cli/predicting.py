@@ -1,5 +1,9 @@
 """The commands that use a trained model."""
 
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -40,6 +44,20 @@ _PrecisionFlag = Annotated[
 ]
 
 
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """To search their objects for garbage, then and at the exit, takes a sixth of a short call."""
+    if "torch" in sys.modules:  # The process is another program's.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @one_line_errors()
 def evaluate(
     model: _Model,
@@ -57,7 +75,8 @@ def evaluate(
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Score a trained model on a labelled file. Prints JSON."""
-    from minbert_fast.inference import commands
+    with _lasting_imports():
+        from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
     scores = commands.evaluate(
@@ -89,7 +108,8 @@ def predict(
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Predict each row of a file. Prints CSV or JSON Lines, in the file's order."""
-    from minbert_fast.inference import commands
+    with _lasting_imports():
+        from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
     commands.predict(
@@ -135,7 +155,8 @@ def embed(
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Write a vector for each text of a file."""
-    from minbert_fast.inference import commands
+    with _lasting_imports():
+        from minbert_fast.inference import commands
 
     reading = reading_of(no_header, encoding, ignore_label)
     about = commands.embed(
@@ -156,6 +177,7 @@ def export(
     trust_remote_code: TrustsCode = False,
 ) -> None:
     """Save one task as a model that runs without this package. Prints how to use it."""
-    from minbert_fast.inference import commands
+    with _lasting_imports():
+        from minbert_fast.inference import commands
 
     print(commands.export(model, task, output, trust_remote_code, form.value))
