@@ -1,6 +1,7 @@
 """Kinds that the package does not ship. They show that one file is enough for another."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -84,7 +85,8 @@ class Point(Kind):
 class TagHead(Simple):
     def encode(self, tokeniser, texts, targets):
         def starts(text):
-            sizes = [len(tokeniser.tokenizer.tokenize(word)) for word in str(text).split()]
+            encode = partial(tokeniser.tokenizer, add_special_tokens=False)
+            sizes = [len(encode(word).input_ids) for word in str(text).split()]
             return np.cumsum([1, *sizes[:-1]])
 
         return Encoded([tokeniser(texts)], targets, objects(map(starts, texts[0])))

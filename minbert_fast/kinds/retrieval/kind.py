@@ -38,7 +38,8 @@ _NOTHING_RELEVANT = Remark("skipped", "with a query to which no document is rele
 
 
 def preview(documents: Documents, place: int) -> str:
-    return documents[place][:_PREVIEW]
+    text = documents[place]
+    return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}…"
 
 
 def _graded(label: list[dict[str, Any]], hits: list[dict[str, Any]]) -> relevance.Graded:
