@@ -64,5 +64,7 @@ def test_a_stock_model_fills_masks_as_the_pipeline_does(model, request, command,
 def test_a_stock_model_without_a_job_is_refused(tiny_bert, tmp_path):
     transformers.AutoModelForMultipleChoice.from_pretrained(tiny_bert).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(tiny_bert).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="is a BertForMultipleChoice, which is not used as it stands"):
+    with pytest.raises(
+        InputError, match="is a BertForMultipleChoice, which is not used as it stands"
+    ):
         Predictor(tmp_path)
