@@ -37,7 +37,7 @@ def is_traced_whole() -> bool:
     return reason is not None
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def _forbids_graph_breaks() -> bool:
     if forbids := torch_internals.forbids_graph_breaks():
         warn_of_stock("fullgraph=True forbids reading the mask")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
@@ -83,7 +82,7 @@ def is_shipped(kind: type, method: str = "forward") -> bool:
     return _is_shipped_method(kind, method, getattr(kind, method))
 
 
-@torch.compiler.assume_constant_result
+@torch_internals.constant_result
 def stays_shipped(kind: type) -> bool:
     """`is_shipped`, for code that torch.compile traces."""
     return is_shipped(kind)

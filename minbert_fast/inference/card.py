@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from minbert_fast.inference import onnx_file
 from minbert_fast.kinds.head import HeadSpec
 from minbert_fast.kinds.structured import Structured
 from minbert_fast.kinds.tagging.kind import Tagging
@@ -18,7 +19,7 @@ def write_card(saved: Saved[HeadSpec], task: str, folder: Path, program: str) ->
     """After the rest of `folder` is written."""
     spec, origin = saved.model.specs[task], saved.origin or {}
     own, base = origin.get("tasks", {}).get(task), origin.get("base_model", "")
-    is_stacked, is_onnx = ((folder / x).exists() for x in ("modules.json", "model.onnx"))
+    is_stacked, is_onnx = ((folder / x).exists() for x in ("modules.json", onnx_file.FILE))
     library = "sentence-transformers" if is_stacked else "transformers"
     metadata = {
         "library_name": "onnx" if is_onnx else library,
