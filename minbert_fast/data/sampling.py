@@ -60,6 +60,14 @@ def shuffled_batches(
         yield from (order[start : start + batch_size] for start in range(0, len(rows), batch_size))
 
 
+def in_alternate_orders(batches: Iterator[np.ndarray], pairs: int) -> Iterator[np.ndarray]:
+    """Every other use of a pair takes the row `pairs` further on, which holds it reversed."""
+    uses = np.arange(pairs) % 2  # Half start reversed, so that each batch has both orders.
+    for rows in batches:
+        yield rows + pairs * (uses[rows] % 2)
+        uses[rows] += 1
+
+
 def _balanced(rows: np.ndarray, classes: np.ndarray, rng: Generator) -> np.ndarray:
     present = rng.permutation(np.unique(classes))
     quotas = map(len, np.array_split(rows, len(present)))

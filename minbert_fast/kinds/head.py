@@ -33,7 +33,7 @@ Exporter = Callable[[Path, str], str]
 
 _OF_SOME_HEADS = (
     *("head", "pooling", "loss", "hidden", "oversamples", "class_weights", "threshold"),
-    *("query_prompt", "document_prompt", "mined_negatives"),
+    *("query_prompt", "document_prompt", "mined_negatives", "both_orders"),
 )
 
 
@@ -56,6 +56,7 @@ class Choices:
     query_prompt: str | None = None
     document_prompt: str | None = None
     mined_negatives: int = 0
+    both_orders: bool = False
     model_prompts: Mapping[str, str] = field(default_factory=dict)  # The starting model's, by name.
 
     def first_stated(self, *names: str) -> str | None:

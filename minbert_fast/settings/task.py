@@ -85,6 +85,8 @@ class TaskSettings(Section):
     """Multiplies the task's share of the steps."""
     oversample: bool = False
     """Takes equally from every class."""
+    both_orders: bool = False
+    """Exchanges a pair's texts at every other use in training."""
     max_train_examples: Count | None = None
     max_dev_examples: Count | None = None
 
@@ -139,6 +141,7 @@ class TaskSettings(Section):
             query_prompt=self.query_prompt,
             document_prompt=self.document_prompt,
             mined_negatives=self.mined_negatives,
+            both_orders=self.both_orders,
         )
 
     @model_validator(mode="after")

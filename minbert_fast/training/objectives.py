@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minbert_fast.data.masking import Masker
-from minbert_fast.data.tokens import Sequences, example_lengths
+from minbert_fast.data.tokens import Sequences, example_lengths, join
 from minbert_fast.kinds.head import Encoded, HeadSpec
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
@@ -109,6 +109,19 @@ class Supervised(Objective):
         if self.weights is not None:
             losses = losses * model.send(self.weights[rows])
         return losses.sum() / max(1, self.spec.terms(self.encoded, step_rows))
+
+
+class BothOrders(Supervised):
+    """Holds each pair twice: after the file's rows come the same with their texts exchanged."""
+
+    def __init__(
+        self, spec: HeadSpec, forwards: Encoded, backwards: Encoded, weights: np.ndarray | None
+    ) -> None:
+        assert forwards.targets is not None
+        inputs = [join(both) for both in zip(forwards.inputs, backwards.inputs, strict=True)]
+        encoded = Encoded(inputs, np.tile(forwards.targets, 2))
+        super().__init__(spec, encoded, None if weights is None else np.tile(weights, 2))
+        self.rows = np.arange(len(forwards.targets))  # A pass still takes each pair once.
 
 
 class WithRanking(Supervised):

@@ -10,7 +10,7 @@ import numpy as np
 
 from minbert_fast.data.examples import Examples
 from minbert_fast.data.masking import Masker
-from minbert_fast.data.sampling import SAMPLERS, shuffled_batches
+from minbert_fast.data.sampling import SAMPLERS
 from minbert_fast.data.tokens import Sequences
 from minbert_fast.errors import InputError
 from minbert_fast.kinds.head import Encoded, Model
@@ -23,6 +23,7 @@ from minbert_fast.training.contrasting import Contrasting
 from minbert_fast.training.corpus import Corpus, text_ids
 from minbert_fast.training.engines.engine import Terms
 from minbert_fast.training.objectives import (
+    BothOrders,
     MaskedWords,
     Objective,
     Pairs,
@@ -58,8 +59,8 @@ class StagePlan:
         examples = sizes * [source.objective.examples_a_row for source in self.sources]
         order = sampler(examples, passes, weights, len(self.steps), order_rng)
         streams = [
-            shuffled_batches(x.objective.rows, x.rows_in(self.batch_size), rng, x.balanced_classes)
-            for x, rng in zip(self.sources, rngs, strict=True)
+            source.batches(self.batch_size, rng)
+            for source, rng in zip(self.sources, rngs, strict=True)
         ]
         for step, choice in zip(self.steps, order, strict=True):
             yield step, self.sources[choice], next(streams[choice])
@@ -217,6 +218,9 @@ class _SourceBuilder:
         if chosen.ranking_weight:
             pairs = self._pairs(task, chosen)
             objective = WithRanking(spec, encoded, pairs, chosen.ranking_weight, weights)
+        elif chosen.both_orders:
+            backwards = spec.encode(self.tokeniser, examples.texts[::-1], examples.labels)
+            objective = BothOrders(spec, encoded, backwards, weights)
         else:
             objective = Supervised(spec, encoded, weights, self.settings.seed)
         classes = examples.labels if chosen.oversample else None

@@ -1,7 +1,7 @@
 """One training step, from its rows to its update. It needs none of the settings' packages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minbert_fast.data.sampling import share_out
+from minbert_fast.data.sampling import in_alternate_orders, share_out, shuffled_batches
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import ENCODER, MultitaskModel
 from minbert_fast.training.engines.engine import Engine, Share, StepResult
-from minbert_fast.training.objectives import Objective, OfVectors
+from minbert_fast.training.objectives import BothOrders, Objective, OfVectors
 from minbert_fast.training.ranks import Ranks
 
 MOST_TOKENS = 8192  # ModernBERT-base keeps 5 GiB of activations for so many, in fp32.
@@ -29,6 +29,13 @@ class Source:
     loss_weight: float = 1.0
     sampling_weight: float = 1.0
     balanced_classes: np.ndarray | None = None
+
+    def batches(self, batch_size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        rows = self.objective.rows
+        batches = shuffled_batches(rows, self.rows_in(batch_size), rng, self.balanced_classes)
+        if isinstance(self.objective, BothOrders):
+            return in_alternate_orders(batches, len(rows))
+        return batches
 
     def rows_in(self, batch_size: int) -> int:
         return math.ceil(batch_size / self.objective.examples_a_row)

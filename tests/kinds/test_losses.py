@@ -27,6 +27,13 @@ def test_the_sigmoid_form_caps_the_top_probability():
     assert e**-certain == pytest.approx(0.405, abs=5e-4)
 
 
+def test_soft_targets_give_a_tenth_to_each_neighbour():
+    inner = -(0.1 * log(0.2) + 0.8 * log(0.4) + 0.1 * log(0.25))
+    assert value("soft-cross-entropy", "sst", LOGITS, 2) == pytest.approx(inner)
+    outer = -(0.1 * log(0.25) + 0.9 * log(0.05))
+    assert value("soft-cross-entropy", "sst", LOGITS, 4) == pytest.approx(outer)
+
+
 @pytest.mark.parametrize(("target", "probability"), [(1, 0.75), (0, 0.25)])
 def test_binary_cross_entropy(target, probability):
     loss = value("binary-cross-entropy", "quora", [log(3)], target)

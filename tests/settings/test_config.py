@@ -88,6 +88,11 @@ def test_a_bad_file_names_the_cause(write, content, cause):
         ("minbert.tasks.sts.loss=ordinal", "the ordinal loss cannot serve"),
         ("minbert.tasks.sts.ranking_weight=1", "needs pairs that are labelled 0 or 1"),
         ("minbert.tasks.sts.oversample=true", "oversample needs classes"),
+        ("minbert.tasks.sst.both_orders=true", "both_orders needs pairs"),
+        (
+            'minbert.tasks.quora={"both_orders":true,"ranking_weight":1}',
+            "both_orders does not go with ranking_weight",
+        ),
         ('minbert.stages=[{"tasks":[]}]', "stages.0: it has no task"),
         ('minbert.stages=[{"text_files":["a"]}]', 'text_files needs "objective": "mlm"'),
         ("minbert.tasks.overall.train=a", '"overall" is reserved'),

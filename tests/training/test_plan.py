@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minbert_fast.training.plan import share_steps
+from tests.training.jobs import assert_same_run
 
 
 @given(st.integers(1, 500), st.lists(st.integers(1, 10_000), min_size=1, max_size=5))
@@ -98,6 +99,42 @@ def test_oversampling_and_sampling_weights_reach_the_batches(run):
     batches = [rows for _, source, rows in job.plans[0].batches() if source.objective.name == "sst"]
     _, counts = np.unique(job.corpus.train["sst"].labels[batches[0]], return_counts=True)
     assert len(batches) == 4 and np.ptp(counts) <= 1
+
+
+@pytest.mark.parametrize("head", ["cross-encoder", "sbert"])
+def test_two_passes_take_each_pair_once_in_each_order(run, head):
+    quora = {"both_orders": True, "head": head, "class_weights": "balanced"}
+    settings = {"minbert.tasks.quora": quora, "minbert.stages": [{"tasks": ["quora"]}]}
+    job = run.but(settings | {"minbert.max_steps": None, "minbert.epochs": 2}).prepare()
+    examples, tokenizer = job.corpus.train["quora"], job.tokeniser.tokenizer
+
+    def ids(*texts):
+        if head == "cross-encoder":
+            return tokenizer(*texts)["input_ids"]
+        return [x for text in texts for x in tokenizer(text)["input_ids"]]
+
+    def as_read(objective, row):
+        one = objective.encoded.take(np.array([row]))
+        return [x for each in one.inputs for x in each.ids], one.targets[0], objective.weights[row]
+
+    weights = len(examples) / 2 / np.bincount(examples.labels.astype(int))
+    expected = sorted(
+        (ids(*pair[::way]), label, pytest.approx(weights[int(label)]))
+        for pair, label in zip(examples.rows(), examples.labels, strict=True)
+        for way in (1, -1)
+    )
+    batches = list(job.plans[0].batches())
+    assert sorted(as_read(x.objective, row) for _, x, rows in batches for row in rows) == expected
+    first_pass = np.concatenate([rows for *_, rows in batches])[: len(examples)]
+    assert sorted(first_pass % len(examples)) == list(range(len(examples)))
+    assert (first_pass >= len(examples)).sum() == len(examples) // 2
+
+
+def test_a_run_in_both_orders_resumes_exactly(run):
+    sts = {"both_orders": True, "max_train_examples": 10}
+    settings = {"minbert.tasks.sts": sts, "minbert.stages": [{"tasks": ["sts"]}]}
+    run = run.but(settings | {"minbert.checkpoint_every": 3}).train()
+    assert_same_run(run.stopped_after(3).train(resume=True), run)
 
 
 @pytest.mark.parametrize("source", ["tiny_bert", "tiny_roberta"])

@@ -55,7 +55,10 @@ class PooledHead(OnVectors):
     activation: str = "gelu"  # After each hidden layer.
     threshold: float | None = None  # The positive class is predicted from this probability on.
 
-    settings = ("head", "pooling", "loss", "hidden", "oversamples", "class_weights", "threshold")
+    settings = (
+        *("head", "pooling", "loss", "hidden", "oversamples", "class_weights", "threshold"),
+        "both_orders",
+    )
     fits_frozen_vectors = True
 
     @classmethod
@@ -110,6 +113,10 @@ class PooledHead(OnVectors):
         head, loss, labels = HEADS[self.head], self.build_loss(), _labels(self.task)
         if problem := super().problem(choices) or self.texts_problem():
             return problem
+        if choices.both_orders and not self.task.is_pair:
+            return "both_orders needs pairs, and this task has one text"
+        if choices.both_orders and choices.ranks_pairs:
+            return "both_orders does not go with ranking_weight; leave one out"
         if not loss.fits():
             return f"the {self.loss} loss cannot serve a label that is {labels}"
         if self.loss == "ordinal" and labels.classes > _MAX_ORDINAL_CLASSES:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from minbert_fast.kinds.one_label.labels import Labels
 
+_NEIGHBOURS_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -73,6 +75,19 @@ class OrdinalLogLoss(CrossEntropy):
         return -(log_rest * distances**self.ordinal_exponent).sum(dim=1)
 
 
+class SoftCrossEntropy(CrossEntropy):
+    """The label gives a tenth of its probability to each class next to it."""
+
+    needs_order = True
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        classes = torch.arange(outputs.shape[1], device=outputs.device)
+        distances = (classes - targets[:, None]).abs()
+        given = _NEIGHBOURS_SHARE * (distances == 1).to(outputs.dtype)
+        kept = (distances == 0) * (1 - given.sum(dim=1, keepdim=True))
+        return F.cross_entropy(outputs, given + kept, reduction="none")
+
+
 class BinaryCrossEntropy(Loss):
     def fits(self) -> bool:
         return self.labels.classes == 2
@@ -101,6 +116,7 @@ class SquaredError(Loss):
 LOSSES: dict[str, type[Loss]] = {
     "cross-entropy": CrossEntropy,
     "sigmoid-cross-entropy": SigmoidCrossEntropy,
+    "soft-cross-entropy": SoftCrossEntropy,
     "ordinal": OrdinalLogLoss,
     "binary-cross-entropy": BinaryCrossEntropy,
     "squared-error": SquaredError,
