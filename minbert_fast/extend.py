@@ -11,6 +11,8 @@ from minbert_fast.model.multitask import is_built_in
 __all__ = ["CrossEntropy", "Head", "Layers", "Loss", "SquaredError", "main", "register"]
 
 _Part = TypeVar("_Part", bound=type)
+# These were free in an earlier release, so a program may have its own part of that name.
+_LATER_NAMES = ("scaled-cosine", "soft-cross-entropy")
 
 
 def register(name: str) -> Callable[[_Part], _Part]:
@@ -20,7 +22,7 @@ def register(name: str) -> Callable[[_Part], _Part]:
         if not issubclass(part, Head | Loss):
             raise TypeError(f"{part.__name__} is neither a Head nor a Loss")
         table: dict[str, Any] = HEADS if issubclass(part, Head) else LOSSES
-        if name in table and is_built_in(table[name]):
+        if name in table and is_built_in(table[name]) and name not in _LATER_NAMES:
             raise ValueError(f"{name} is built in; choose another name")
         table[name] = part
         return part
