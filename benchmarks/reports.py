@@ -5,9 +5,11 @@ python benchmarks/reports.py --data DIR
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -47,11 +49,15 @@ def main(
         Path, Option(metavar="DIR", help="Runs that have finished there are not repeated.")
     ] = Path("runs/reports"),
     model: str = "google-bert/bert-base-uncased",
-    layers: int = 4,
+    layers: Annotated[int, Option(help="Keeps the first so many. bert-base has 12.")] = 4,
     tokens: Annotated[int, Option(help="That each system trains on.")] = 150_000,
     quora_dev: Annotated[int, Option(help="The first so many dev pairs are scored.")] = 2000,
     seed: int = 0,
     jobs: Annotated[int, Option(min=1, help="Runs at a time. They divide the cores.")] = 1,
+    precision: Annotated[str, Option(help="With auto, each system has its own trial.")] = "auto",
+    only: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Such as 'wu-*'. Repeatable.")
+    ] = None,
 ) -> None:
     """Train the reports' systems and our recipe at one budget, and print Markdown tables."""
     budget = {
@@ -61,21 +67,25 @@ def main(
         "max_tokens": tokens,
         "tasks.quora.max_dev_examples": quora_dev,
         "seed": seed,
+        "precision": precision,
         "eval_every": 0,  # So that every system ends with its last weights.
-        "checkpoint_every": 0,
+        "keep_checkpoints": 1,
     }
+    names = [name for name in SYSTEMS if any(fnmatchcase(name, x) for x in only or ["*"])]
+    if not names:
+        sys.exit(f"error: --only matches none of {', '.join(SYSTEMS)}")
     _record_budget(output, budget)
     with ThreadPoolExecutor(jobs) as pool:
-        for failure in pool.map(partial(_train, output, budget, jobs), SYSTEMS):
+        for failure in pool.map(partial(_train, output, budget, jobs), names):
             if failure:
                 pool.shutdown(cancel_futures=True)
                 sys.exit(f"error: {failure}")
-    print(score_table(output), claim_table(output), sep="\n\n")
+    print(score_table(output, names), claim_table(output, names), sep="\n\n")
 
 
-def score_table(output: Path) -> str:
+def score_table(output: Path, systems: list[str]) -> str:
     rows = [["System", "Tokens", "SST / Quora / STS", "Overall", "Reported", "Reported overall"]]
-    for name in SYSTEMS:
+    for name in systems:
         results = read_metrics(output / name)
         ours, reported = run_row(name, results), results["settings"]["reported"]
         theirs = reported_row(name, reported) if reported else ScoreRow(name, {})
@@ -92,9 +102,11 @@ def score_table(output: Path) -> str:
     return _markdown(rows)
 
 
-def claim_table(output: Path) -> str:
+def claim_table(output: Path, systems: list[str]) -> str:
     rows = [["Conclusion", "Compared", "Score", "Reported gain", "Gain (95% interval)", "Here it"]]
     for claim, score, *names in CLAIMS:
+        if not {*names} <= {*systems}:
+            continue
         better, worse = (_outcomes(output / name) for name in names)
         gain = metrics.scores(better)[score] - metrics.scores(worse)[score]
         low, high = metrics.gain_intervals(better, worse)[score]
@@ -119,7 +131,7 @@ def _record_budget(output: Path, budget: dict[str, Any]) -> None:
     path = output / "budget.json"
     if any(output.glob("*/checkpoints")) and path.exists():
         for key, value in json.loads(path.read_bytes()).items():
-            if budget[key] != value:
+            if budget.get(key, value) != value:
                 sys.exit(f"error: the runs in {output} have {key} {value}; choose another --output")
     path.write_text(json.dumps(budget))
 
@@ -140,6 +152,8 @@ def _train(output: Path, budget: dict[str, Any], jobs: int, name: str) -> str | 
             command, env={**(threads if jobs > 1 else {}), **os.environ}, stdout=file, stderr=file
         )
     if not done.returncode:
+        for checkpoint in run.glob("checkpoints/step-*"):  # Fifteen would take over 20 GB.
+            shutil.rmtree(checkpoint)
         return None
     last_line = "".join(log.read_text(errors="replace").splitlines()[-1:])
     return f"{name} ended with status {done.returncode}: {last_line.removeprefix('error: ')}"

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import torch
 import typer
 from safetensors.torch import load_file, save_file
 from typer import Argument
@@ -83,7 +84,7 @@ def _write_mean(model: Path, checkpoints: list[Path], folder: Path) -> None:
     saved = [load_file(checkpoint / "weights.safetensors") for checkpoint in checkpoints]
     for prefix, file in _FILES.items():
         names = load_file(model / file)
-        mean = {name: sum(each[prefix + name] for each in saved) / len(saved) for name in names}
+        mean = {name: torch.stack([x[prefix + name] for x in saved]).mean(0) for name in names}
         save_file(mean, folder / file, metadata={"format": "pt"})
 
 

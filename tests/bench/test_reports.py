@@ -48,6 +48,9 @@ def test_every_system_trains_once_within_one_budget(
 
     main(SAMPLE, tmp_path, **budget)
     assert len(commands) == 15 and capsys.readouterr().out == printed
+    main(SAMPLE, tmp_path, **budget, only=["wu-three-*"])
+    scores, claims = (table.splitlines()[2:] for table in capsys.readouterr().out.split("\n\n"))
+    assert len(scores) == 2 and len(claims) == 1 and "Regularisation" in claims[0]
     with pytest.raises(SystemExit, match="have max_tokens 2000; choose another --output"):
         main(SAMPLE, tmp_path, **budget | {"tokens": 3000})
 
