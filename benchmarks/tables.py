@@ -18,6 +18,7 @@ _ROOT = Path(__file__).parents[1]
 _RESULTS = _ROOT / "benchmarks" / "results"
 # A page asks for a table with a comment that names its files. The table follows on the next line.
 _PLACE = re.compile(r"(<!-- table: (.*?) -->\n)(?:\|.*\n)*")
+_RECIPES = {"best-recipe": "`best.json`: roberta-base", "default-recipe": "`ds.json`: bert-base"}
 _OTHER_SYSTEMS = {"Somerville, Pritsky and Huynh": {"sst": 0.524, "quora": 0.882, "sts": 0.876}}
 
 Rows = list[list[str]]
@@ -36,9 +37,13 @@ def short(score: float) -> str:
 
 
 def _table(names: list[str]) -> str:
-    if len({Path(name).parent for name in names}) > 1:
-        raise ValueError(f"a table comes from one machine; got {names}")
-    parts = [_rows(_RESULTS / name) for name in names]
+    folders = [Path(name).parent.name for name in names]
+    if all(name.endswith("/metrics.json") for name in names):
+        parts = [_scores(folders)]
+    elif len(set(folders)) > 1:
+        raise ValueError(f"a table of speeds comes from one machine; got {names}")
+    else:
+        parts = [_rows(_RESULTS / name) for name in names]
     header, body = parts[0][0], [row for part in parts for row in part[1:]]
     first, *others = (f"| {' | '.join(row)} |\n" for row in (header, *body))
     return "".join([first, "|---" * len(header), "|\n", *others])
@@ -47,8 +52,6 @@ def _table(names: list[str]) -> str:
 def _rows(path: Path) -> Rows:
     if path.suffix == ".csv":
         return list(csv.reader(path.read_text().splitlines()))
-    if path.name == "metrics.json":
-        return _scores(read_metrics(path))
     duels = [_comparison(duel) for duel in json.loads(path.read_bytes())["comparisons"]]
     return [list(duels[0]), *(list(duel.values()) for duel in duels)]
 
@@ -69,18 +72,16 @@ def _comparison(duel: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def _scores(metrics: dict[str, Any]) -> Rows:
+def _scores(folders: list[str]) -> Rows:
     def cell(row: ScoreRow, name: str) -> str:
         interval = " to ".join(map(short, row.intervals.get(name, ())))
         return f"{short(row.scores[name])} ({interval})" if interval else short(row.scores[name])
 
+    ours = (run_row(_RECIPES[folder], read_metrics(_RESULTS / folder)) for folder in folders)
     published = (reported_row(*each) for each in (BEST_PUBLISHED | _OTHER_SYSTEMS).items())
     return [
         ["System", "SST", "Quora", "STS", "Overall"],
-        *(
-            [row.title, *(cell(row, name) for name in row.scores)]
-            for row in (run_row("The recipe of ds.json", metrics), *published)
-        ),
+        *([row.title, *(cell(row, name) for name in row.scores)] for row in (*ours, *published)),
     ]
 
 

@@ -2,6 +2,8 @@
 
 import runpy
 
+import pytest
+
 from minbert_fast.report.run_files import read_metrics
 from minbert_fast.report.scores import run_row
 from tests.models import ROOT
@@ -21,8 +23,9 @@ def test_each_file_is_shown_once():
         assert manual.count(f" {path.relative_to(RESULTS)} ") == 1, path
 
 
-def test_the_readme_gives_the_recorded_scores():
+@pytest.mark.parametrize("recipe", ["best-recipe", "default-recipe"])
+def test_the_readme_gives_the_recorded_scores(recipe):
     readme = " ".join((ROOT / "README.md").read_text().split())
-    scores = run_row("", read_metrics(RESULTS / "default-recipe")).scores
+    scores = run_row("", read_metrics(RESULTS / recipe)).scores
     *tasks, overall = map(TABLES["short"], scores.values())
     assert " / ".join(tasks) in readme and f"{overall} overall" in readme
