@@ -130,7 +130,8 @@ def _record_budget(output: Path, budget: dict[str, Any]) -> None:
     output.mkdir(parents=True, exist_ok=True)
     path = output / "budget.json"
     if any(output.glob("*/checkpoints")) and path.exists():
-        for key, value in json.loads(path.read_bytes()).items():
+        # An earlier release had no --precision, and its budget has a key that today's lacks.
+        for key, value in ({"precision": "auto"} | json.loads(path.read_bytes())).items():
             if budget.get(key, value) != value:
                 sys.exit(f"error: the runs in {output} have {key} {value}; choose another --output")
     path.write_text(json.dumps(budget))

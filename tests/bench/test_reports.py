@@ -55,6 +55,13 @@ def test_every_system_trains_once_within_one_budget(
         main(SAMPLE, tmp_path, **budget | {"tokens": 3000})
 
 
+def test_an_earlier_releases_runs_are_not_mixed_with_another_precision(tmp_path):
+    (tmp_path / "ours" / "checkpoints").mkdir(parents=True)
+    (tmp_path / "budget.json").write_text('{"checkpoint_every": 0}')
+    with pytest.raises(SystemExit, match="have precision auto"):
+        main(SAMPLE, tmp_path, precision="int8")
+
+
 def test_a_run_that_fails_ends_the_table_with_its_cause(tmp_path):
     with pytest.raises(SystemExit, match=r"pavel-baseline ended with status 1: .*ids-sst-train"):
         main(tmp_path, tmp_path / "runs")
