@@ -26,7 +26,7 @@ from minbert_fast.kinds.kind import Task
 from minbert_fast.kinds.metrics import RunningScore
 from minbert_fast.kinds.retrieval.head import Prompted, RetrievalHead, hits
 from minbert_fast.model.pooling import SENTENCE
-from minbert_fast.ops import torch_internals
+from minbert_fast.ops import backend, torch_internals
 from minbert_fast.ops._linear import check_int8_runs
 from minbert_fast.ops.cards import default_device
 from minbert_fast.progress import counting
@@ -83,10 +83,12 @@ class Runner:
         if precision == "int8":
             check_int8_runs(device)
             self.model.use_int8()
+        torch_internals.let_threads_survive_forks()
+        obstacle = self.model.freeze(_PRECISIONS[precision])
         if reason := self.model.stock_reason:
             warn_fallback(stock_note(reason))
-        torch_internals.let_threads_survive_forks()
-        self.model.freeze(_PRECISIONS[precision])
+        elif obstacle and device.type == "cpu" and backend.choose(device).name == backend.CPU:
+            warn_fallback(f"predicting without packed weights, because {obstacle}")
         self.cut = Tally()  # The examples that were too long, by the numbers given for them.
 
     def fresh(self) -> Self:

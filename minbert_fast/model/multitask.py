@@ -140,14 +140,15 @@ class MultitaskModel(nn.Module, Generic[Spec]):
             raise InputError(f"this model cannot run in int8, because {reason}; use fp32 or bf16")
         setattr(self.bert, INT8, is_used)
 
-    def freeze(self, precision: torch.dtype) -> None:
-        """Packs the encoder's weights for prediction, if it can. Until `thaw`, they must not
-        change, and the model must not move or train."""
+    def freeze(self, precision: torch.dtype) -> str | None:
+        """Packs the encoder's weights for prediction, or says why it cannot. Until `thaw`, they
+        must not change, and the model must not move or train."""
         self.thaw()
-        if not isinstance(encoder := self.encoder, Opaque) and not frozen.obstacle(
-            encoder, precision
-        ):
+        if isinstance(encoder := self.encoder, Opaque):
+            return self.stock_reason
+        if not (obstacle := frozen.obstacle(encoder, precision)):
             self._frozen = frozen.FrozenEncoder(encoder, precision)
+        return obstacle
 
     def thaw(self) -> None:
         self._frozen = None

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from minbert_fast import InputError, Predictor
+from minbert_fast import FallbackWarning, InputError, Predictor
 from minbert_fast.inference import overlap
 from tests.inference.saved import dev_examples, save_untrained
 
@@ -35,6 +35,15 @@ def test_threads_get_what_each_would_alone(folder, precision):
         together = list(pool.map(call, calls))
     for texts, found in zip(calls, together, strict=True):
         np.testing.assert_array_equal(found, call(texts))
+
+
+def test_a_processor_with_no_product_warns_and_gives_the_same(model, monkeypatch):
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        expected = Predictor(model, device="cpu").embed(TEXTS)
+    monkeypatch.setenv("MINBERT_CPU_ISA", "portable")
+    with pytest.warns(FallbackWarning, match="without packed weights, because we have no product"):
+        predictor = Predictor(model, device="cpu")
+    np.testing.assert_allclose(predictor.embed(TEXTS), expected, atol=1e-5)
 
 
 def test_a_call_is_not_warned_of_what_another_cut(predictor):
