@@ -65,6 +65,8 @@ class Settings(Recipe):
     seed: Annotated[int, Field(ge=0)] = 0
     dropout: Fraction | None = None
     """Sets every rate at once. By default the model's own."""
+    head_dropout: Fraction | None = None
+    """In the tasks' heads alone, where it overrides dropout."""
     max_length: Annotated[int, Field(ge=5)] | None = None
     """In tokens. By default the model's limit."""
     max_steps: Count | None = None

@@ -89,7 +89,8 @@ def with_heads(
             )
         limit = sentence.layout.max_length
     family = of_config(config)
-    model = MultitaskModel(bert, specs, family.head_dropout(config), sentence)
+    rate = family.head_dropout(config) if settings.head_dropout is None else settings.head_dropout
+    model = MultitaskModel(bert, specs, rate, sentence)
     if reason := model.stock_reason:
         note = stock_note(reason)
         notes.append(note[0].upper() + note[1:])

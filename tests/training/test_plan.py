@@ -35,6 +35,17 @@ def test_the_shorter_of_max_steps_and_max_tokens_holds(run):
         assert len(plan.steps) in steps
 
 
+@pytest.mark.parametrize(
+    ("dropout", "head_dropout", "expected"),
+    [(None, 0.3, (0.1, 0.3)), (0.2, None, (0.2, 0.2)), (0.2, 0, (0.2, 0))],
+)
+def test_head_dropout_leaves_the_encoder_alone(run, dropout, head_dropout, expected):
+    settings = {"minbert.dropout": dropout, "minbert.head_dropout": head_dropout}
+    model = run.but(settings).prepare().model
+    for part, rate in zip((model.bert, model.heads), expected, strict=True):
+        assert {each.p for each in part.modules() if isinstance(each, torch.nn.Dropout)} == {rate}
+
+
 def test_layers_keeps_the_first_ones(run, tiny_bert):
     run = run.but({"minbert.layers": 1, "minbert.trainable": ["heads.*"]}).train()
     kept, whole = map(transformers.AutoModel.from_pretrained, (run.output / "model", tiny_bert))

@@ -1,12 +1,15 @@
 """configs/reports/ against the reports' own table of systems."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.settings.loading import load_config
+from minbert_fast.training.storage import checkpoints
 from tests.models import ROOT
+from tests.training.jobs import assert_same_run
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +65,8 @@ def test_parts_and_hyperparameters(name):
     config = load(name)
     settings, stages = config.settings, config.settings.resolved_stages()
     assert tuple(describe(*each) for each in settings.active_tasks.items()) == SYSTEMS[name]
-    recipe = config.batch_size, settings.lr, settings.dropout, sum(s.epochs for s in stages)
+    recipe = config.batch_size, settings.lr, settings.head_dropout, sum(s.epochs for s in stages)
+    assert settings.dropout is None
     if name.startswith("pavel"):
         assert recipe == (32, 2e-5, 0.3, 10)
         assert (settings.weight_decay, settings.sampling) == (0.01, "round-robin")
@@ -82,6 +86,20 @@ def test_every_config_trains_and_writes_its_page(run, config):
     run = replace(run, config=config).train()
     assert len(run.logged("loss")) == 6 and None not in run.logged("loss")
     assert f"{run.metrics['dev']['overall']:.3f}" in (run.output / "report.html").read_text()
+
+
+def test_a_run_with_an_earlier_releases_dropout_resumes_as_the_manual_says(run):
+    run = replace(run, config=CONFIGS / "reports" / "pavel-mixed.json")
+    earlier = {"minbert.dropout": 0.3, "minbert.head_dropout": None, "minbert.checkpoint_every": 3}
+    unbroken = run.but(earlier).train()
+    stopped = replace(unbroken.stopped_after(3), settings={"minbert.dropout": 0.3})
+    path = stopped.output / "checkpoints/step-3/state.json"
+    state, sums = json.loads(path.read_bytes()), path.with_name(checkpoints._CHECKSUMS)
+    del state["identity"]["minbert.head_dropout"]  # That release had no such key.
+    path.write_text(json.dumps(state))
+    checksums = json.loads(sums.read_bytes()) | {path.name: checkpoints._checksum(path)}
+    sums.write_text(json.dumps(checksums))
+    assert_same_run(stopped.train(resume=True), unbroken)
 
 
 def test_a_variant_does_not_inherit_published_scores(tmp_path):
