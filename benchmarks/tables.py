@@ -39,7 +39,7 @@ def short(score: float) -> str:
 def _table(names: list[str]) -> str:
     folders = [Path(name).parent.name for name in names]
     if all(name.endswith("/metrics.json") for name in names):
-        parts = [_scores(folders)]
+        parts = [_scores(_recipes(folders) if folders[0] in _RECIPES else _systems(folders))]
     elif len(set(folders)) > 1:
         raise ValueError(f"a table of speeds comes from one machine; got {names}")
     else:
@@ -72,16 +72,29 @@ def _comparison(duel: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def _scores(folders: list[str]) -> Rows:
+def _recipes(folders: list[str]) -> list[ScoreRow]:
+    ours = (run_row(_RECIPES[folder], read_metrics(_RESULTS / folder)) for folder in folders)
+    return [*ours, *(reported_row(*each) for each in (BEST_PUBLISHED | _OTHER_SYSTEMS).items())]
+
+
+def _systems(folders: list[str]) -> list[ScoreRow]:
+    """Each folder is named for one of the reports' systems."""
+    rows = []
+    for name in folders:
+        results = read_metrics(_RESULTS / name)
+        rows.append(run_row(f"`{name}`, here", results))
+        rows.append(reported_row(f"`{name}`, as reported", results["settings"]["reported"]))
+    return rows
+
+
+def _scores(rows: list[ScoreRow]) -> Rows:
     def cell(row: ScoreRow, name: str) -> str:
         interval = " to ".join(map(short, row.intervals.get(name, ())))
         return f"{short(row.scores[name])} ({interval})" if interval else short(row.scores[name])
 
-    ours = (run_row(_RECIPES[folder], read_metrics(_RESULTS / folder)) for folder in folders)
-    published = (reported_row(*each) for each in (BEST_PUBLISHED | _OTHER_SYSTEMS).items())
     return [
         ["System", "SST", "Quora", "STS", "Overall"],
-        *([row.title, *(cell(row, name) for name in row.scores)] for row in (*ours, *published)),
+        *([row.title, *(cell(row, name) for name in row.scores)] for row in rows),
     ]
 
 
