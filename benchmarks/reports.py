@@ -1,10 +1,14 @@
 """Trains the reports' systems and our recipe at one budget, and prints Markdown tables.
 
 python benchmarks/reports.py --data DIR
+
+The output folder gets the same tables as scores.csv and claims.csv.
 """
 
+import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,6 +45,8 @@ CLAIMS = (
     ("Three stages beat Quora alone", "overall", "wu-three-stages", "wu-quora-only"),
     ("Regularisation helps", "overall", "wu-three-stages-regularised", "wu-three-stages"),
 )
+
+Rows = list[list[str]]
 
 
 def main(
@@ -80,10 +86,13 @@ def main(
             if failure:
                 pool.shutdown(cancel_futures=True)
                 sys.exit(f"error: {failure}")
-    print(score_table(output, names), claim_table(output, names), sep="\n\n")
+    tables = {"scores": _score_rows(output, names), "claims": _claim_rows(output, names)}
+    for name, rows in tables.items():
+        _write_csv(output / f"{name}.csv", rows)
+    print(*map(_markdown, tables.values()), sep="\n\n")
 
 
-def score_table(output: Path, systems: list[str]) -> str:
+def _score_rows(output: Path, systems: list[str]) -> Rows:
     rows = [["System", "Tokens", "SST / Quora / STS", "Overall", "Reported", "Reported overall"]]
     for name in systems:
         results = read_metrics(output / name)
@@ -99,10 +108,10 @@ def score_table(output: Path, systems: list[str]) -> str:
                 theirs.score("overall"),
             ]
         )
-    return _markdown(rows)
+    return rows
 
 
-def claim_table(output: Path, systems: list[str]) -> str:
+def _claim_rows(output: Path, systems: list[str]) -> Rows:
     rows = [["Conclusion", "Compared", "Score", "Reported gain", "Gain (95% interval)", "Here it"]]
     for claim, score, *names in CLAIMS:
         if not {*names} <= {*systems}:
@@ -122,7 +131,7 @@ def claim_table(output: Path, systems: list[str]) -> str:
                 "holds" if low > 0 else "fails" if high < 0 else "is within noise",
             ]
         )
-    return _markdown(rows)
+    return rows
 
 
 def _record_budget(output: Path, budget: dict[str, Any]) -> None:
@@ -168,7 +177,14 @@ def _by_task(row: ScoreRow) -> str:
     return " / ".join(map(row.score, BUILT_IN))
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def _write_csv(path: Path, rows: Rows) -> None:
+    """With scores as the docs write them, which is without a leading zero."""
+    short = ([re.sub(r"\b0\.", ".", cell) for cell in row] for row in rows)
+    with path.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(short)
+
+
+def _markdown(rows: Rows) -> str:
     header, *body = (f"| {' | '.join(row)} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 

@@ -45,6 +45,8 @@ def test_every_system_trains_once_within_one_budget(
         assert overall.startswith(f"{results['dev']['overall']:.3f} (")
     assert "| 0.548 / 0.894 / 0.776 | 0.777 |" in printed
     assert "| pavel-mixed-ordinal over pavel-mixed | sst | +0.027 |" in "".join(claims)
+    assert ",.548 / .894 / .776,.777\n" in (tmp_path / "scores.csv").read_text()
+    assert len((tmp_path / "claims.csv").read_text().splitlines()) == 1 + len(claims)
 
     main(SAMPLE, tmp_path, **budget)
     assert len(commands) == 15 and capsys.readouterr().out == printed
