@@ -149,7 +149,9 @@ def test_both_passes_of_a_cached_step_draw_the_same_dropout(tiny_bert, beir, mon
     seen, vectors = [], Contrasting.vectors
     monkeypatch.setattr(Contrasting, "vectors", lambda *x: seen.append(vectors(*x)) or seen[-1])
     monkeypatch.setattr("minbert_fast.training.stepping._MOST_TOKENS_UNCACHED", 50)
-    prepared(tiny_bert, beir).but({"minbert.max_steps": 1, "minbert.dropout": 0.3}).train()
+    # In fp32, as the two passes round differently in bf16.
+    settings = {"minbert.max_steps": 1, "minbert.dropout": 0.3, "minbert.precision": "fp32"}
+    prepared(tiny_bert, beir).but(settings).train()
     parts = len(seen) // 2
     assert parts > 1 and [x.is_leaf for x in seen] == [True] * parts + [False] * parts
     torch.testing.assert_close(seen[:parts], seen[parts:])

@@ -211,7 +211,8 @@ def test_parts_of_speech_stay_one_to_a_word(quickly, command, tmp_path):
 def test_the_scores_are_seqevals_on_wnut(quickly, command, monkeypatch):
     monkeypatch.setattr(TaggingHead, "start_at_frequencies", lambda *_: None)
     path = REAL_DATA / "tasks/wnut17/dev.conll"
-    run = quickly(path, dev=path, lr=0)  # A random head gives many entities, and invalid tags.
+    # A random head gives many entities, and invalid tags. A saved model predicts in fp32.
+    run = quickly(path, dev=path, lr=0, precision="fp32")
     sentences = [x for x in path.read_text().replace("\n\t\n", "\n\n").split("\n\n") if x.strip()]
     right = [[line.split("\t")[1] for line in x.strip("\n").split("\n")] for x in sentences]
     said = [
