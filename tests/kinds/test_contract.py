@@ -179,6 +179,10 @@ def test_its_onnx_graph_predicts_as_it_does(case, tmp_path):
         with pytest.raises(InputError, match="own has no ONNX form"):
             model.export(tmp_path, format="onnx")
         return
+    if case.name == "score":
+        # A head fitted to a random encoder's almost equal vectors magnifies fp32's rounding.
+        unfitted = {"minbert.fit_heads": False, "minbert.keep_best": False, "minbert.max_steps": 20}
+        model = Predictor(case.run.but(unfitted, "unfitted").train().output / "model")
     exec(model.export(tmp_path, format="onnx"), names)
     expected = SAMPLES[case.name].exported(model)
     if case.name == "tagging":
