@@ -23,6 +23,7 @@ from minbert_fast import accelerate, train
 from minbert_fast.course.tasks import BUILT_IN, course_file
 from minbert_fast.inference.commands import export
 from minbert_fast.report.run_files import read_metrics
+from minbert_fast.report.scores import short_score
 from minbert_fast.settings.default_recipe import RECIPES
 
 _BERT = "google-bert/bert-base-uncased"
@@ -88,7 +89,7 @@ def scores(
         results = [runs[precision, task, seed].result() for seed in _SEEDS]
         for scorer in results[0]:
             values = [result[scorer] for result in results]
-            cells = (f"{x:.3f}".removeprefix("0") for x in (*values, mean(values)))
+            cells = map(short_score, (*values, mean(values)))
             table.writerow([task.upper(), precision, scorer, *cells])
 
 

@@ -8,7 +8,6 @@ The output folder gets the same tables as scores.csv and claims.csv.
 import csv
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -25,7 +24,7 @@ from typer import Option
 from minbert_fast.course.tasks import BUILT_IN
 from minbert_fast.kinds import metrics
 from minbert_fast.report.run_files import read_metrics, read_predictions
-from minbert_fast.report.scores import ScoreRow, reported_row, run_row
+from minbert_fast.report.scores import ScoreRow, reported_row, run_row, without_leading_zeros
 
 _CONFIGS = Path(__file__).parents[1] / "configs"
 SYSTEMS = {path.stem: path for path in sorted(_CONFIGS.glob("reports/*.json"))}
@@ -178,8 +177,8 @@ def _by_task(row: ScoreRow) -> str:
 
 
 def _write_csv(path: Path, rows: Rows) -> None:
-    """With scores as the docs write them, which is without a leading zero."""
-    short = ([re.sub(r"\b0\.", ".", cell) for cell in row] for row in rows)
+    """With scores as the docs write them."""
+    short = (map(without_leading_zeros, row) for row in rows)
     with path.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows(short)
 

@@ -25,6 +25,7 @@ from minbert_fast.kinds import metrics
 from minbert_fast.kinds.kind import Predictions
 from minbert_fast.model.files import HEADS_FILE
 from minbert_fast.report.run_files import read_history, read_metrics, read_predictions
+from minbert_fast.report.scores import short_score
 
 _COLUMNS = {"sst": "SST", "quora": "Quora", "sts": "STS", "overall": "Overall"}
 _FILES = {"bert.": "model.safetensors", "heads.": HEADS_FILE}  # By the names in a checkpoint.
@@ -41,7 +42,7 @@ def curve(run: _Run) -> None:
     _print(["Step", "Minutes of training", *_COLUMNS.values()])
     for point in history["dev_curve"]:
         minutes = tokens[point["step"]] / rate / 60
-        _print([point["step"], f"{minutes:.0f}", *(_short(point[name]) for name in _COLUMNS)])
+        _print([point["step"], f"{minutes:.0f}", *(short_score(point[name]) for name in _COLUMNS)])
 
 
 @app.command()
@@ -93,13 +94,9 @@ def _gains(variant: metrics.Outcomes, own: metrics.Outcomes) -> list[str]:
     intervals = metrics.gain_intervals(variant, own)
     gains = ((after[name] - before[name], *intervals[name]) for name in _COLUMNS)
     return [
-        "{} ({} to {})".format(*(_short(x, "+") for x in each)) if any(each) else ""
+        "{} ({} to {})".format(*(short_score(x, "+.3f") for x in each)) if any(each) else ""
         for each in gains
     ]
-
-
-def _short(score: float, sign: str = "") -> str:
-    return f"{score:{sign}.3f}".replace("0.", ".", 1)
 
 
 def _print(row: Iterable[object]) -> None:

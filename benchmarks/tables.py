@@ -12,7 +12,7 @@ from typing import Any
 
 from minbert_fast.course.published import BEST_PUBLISHED
 from minbert_fast.report.run_files import read_metrics
-from minbert_fast.report.scores import ScoreRow, reported_row, run_row
+from minbert_fast.report.scores import ScoreRow, reported_row, run_row, short_score
 
 _ROOT = Path(__file__).parents[1]
 _RESULTS = _ROOT / "benchmarks" / "results"
@@ -30,10 +30,6 @@ def pages() -> dict[Path, str]:
         page: _PLACE.sub(lambda found: found[1] + _table(found[2].split()), page.read_text())
         for page in (_ROOT / "docs").glob("*.md")
     }
-
-
-def short(score: float) -> str:
-    return f"{score:.3f}".removeprefix("0")
 
 
 def _table(names: list[str]) -> str:
@@ -89,8 +85,9 @@ def _systems(folders: list[str]) -> list[ScoreRow]:
 
 def _scores(rows: list[ScoreRow]) -> Rows:
     def cell(row: ScoreRow, name: str) -> str:
-        interval = " to ".join(map(short, row.intervals.get(name, ())))
-        return f"{short(row.scores[name])} ({interval})" if interval else short(row.scores[name])
+        interval = " to ".join(map(short_score, row.intervals.get(name, ())))
+        score = short_score(row.scores[name])
+        return f"{score} ({interval})" if interval else score
 
     return [
         ["System", "SST", "Quora", "STS", "Overall"],

@@ -27,5 +27,5 @@ def test_each_file_is_shown_once():
 def test_the_readme_gives_the_recorded_scores(recipe):
     readme = " ".join((ROOT / "README.md").read_text().split())
     scores = run_row("", read_metrics(RESULTS / recipe)).scores
-    *tasks, overall = map(TABLES["short"], scores.values())
+    *tasks, overall = map(TABLES["short_score"], scores.values())
     assert " / ".join(tasks) in readme and f"{overall} overall" in readme

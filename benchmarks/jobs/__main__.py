@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.jobs.jobs import JOBS, Job
 from benchmarks.jobs.stock import RECIPES
+from minbert_fast.report.scores import short_score
 
 _COMMAND = (sys.executable, "-m", "minbert_fast")
 
@@ -75,7 +76,7 @@ def _row(job: Job, data: Path, output: Path) -> dict[str, str]:
 
 
 def _short(score: float) -> str:
-    return f"{score:.3f}".removeprefix("0") if score <= 1 else f"{score:.1f}"
+    return short_score(score, ".3f" if score <= 1 else ".1f")
 
 
 def main() -> None:

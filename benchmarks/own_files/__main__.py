@@ -17,6 +17,7 @@ from benchmarks.own_files.jobs import JOBS, Job
 from benchmarks.own_files.systems import SYSTEMS, attempt
 from minbert_fast.kinds import metrics
 from minbert_fast.kinds.one_label.classes import Classes
+from minbert_fast.report.scores import short_score
 
 
 def _result(job: Job, system: str, data: Path, output: Path) -> dict[str, Any]:
@@ -39,19 +40,15 @@ def _row(job: Job, data: Path, output: Path) -> dict[str, str]:
         result = _result(job, system, data, output)
         columns = kind.encode(labels), kind.encode(result["predictions"]), np.zeros(len(labels))
         outcomes[system], seconds[system] = metrics.Outcome(metric, *columns), result["seconds"]
-        row[system] = f"{_short(metric(outcomes[system]))} in {seconds[system]:.0f} s"
+        row[system] = f"{short_score(metric(outcomes[system]))} in {seconds[system]:.0f} s"
     ours, frozen = outcomes["Ours"], outcomes["Frozen"]
     low, high = metrics.gain_intervals({"": ours}, {"": frozen})[""]
-    gain = metric(ours) - metric(frozen)
-    row["Ours less frozen"] = f"{_short(gain, '+')} ({_short(low, '+')} to {_short(high, '+')})"
+    gains = (short_score(x, "+.3f") for x in (metric(ours) - metric(frozen), low, high))
+    row["Ours less frozen"] = "{} ({} to {})".format(*gains)
     goal = metric(outcomes["Trainer"])
     reaching = [seconds[x] for x in SYSTEMS if x.startswith("Ours") and metric(outcomes[x]) >= goal]
     share = f"{min(reaching) / seconds['Trainer']:.0%}" if reaching else "not reached"
     return row | {"Time to Trainer's score": share}
-
-
-def _short(value: float, sign: str = "") -> str:
-    return f"{value:{sign}.3f}".replace("0.", ".", 1)
 
 
 def main() -> None:

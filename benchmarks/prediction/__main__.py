@@ -22,6 +22,7 @@ import minbert_fast
 from benchmarks.prediction.scores import scores
 from benchmarks.prediction.systems import SYSTEMS
 from benchmarks.prediction.worker import Worker
+from minbert_fast.report.scores import short_score
 
 Row = dict[str, str]
 _ROUNDS, _CALLS_A_ROUND = 5, 60
@@ -118,14 +119,13 @@ def _measure(
         rows.append(
             {"Model": model.title, "System": name, **rates}
             | {"One text, ms": f"{middle:.1f}", "99th percentile": f"{slow:.1f}"}
-            | {"Mean cosine": _short(cosines.mean()), "Lowest": _short(cosines.min())}
+            | {
+                "Mean cosine": short_score(cosines.mean(), ".4f"),
+                "Lowest": short_score(cosines.min(), ".4f"),
+            }
             | {"Peak GiB": f"{peaks[name]:.2f}"}
         )
     return rows, seconds
-
-
-def _short(cosine: float) -> str:
-    return f"{cosine:.4f}".removeprefix("0")
 
 
 def _ratio(theirs: np.ndarray, ours: np.ndarray) -> str:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from minbert_fast.report.scores import short_score
+
 _COMMAND = (sys.executable, "-m", "minbert_fast")
 _STEPS = 60
 _TO_TRAIN = ("google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2")
@@ -50,7 +52,7 @@ def _compared(model: str | Path, dev: Path, metric: str) -> dict[str, str]:
     return {
         "Examples": f"{found['examples']:,}",
         "Score": metric,
-        "fp32": f"{exact:.4f}".removeprefix("0"),
-        "int8": f"{rounded:.4f}".removeprefix("0"),
-        "Change": f"{rounded - exact:+.4f}".replace("0.", "."),
+        "fp32": short_score(exact, ".4f"),
+        "int8": short_score(rounded, ".4f"),
+        "Change": short_score(rounded - exact, "+.4f"),
     }

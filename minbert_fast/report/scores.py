@@ -1,5 +1,6 @@
 """Rows of a score table: a run's own, and those that the two reports published."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,15 @@ class ScoreRow:
 
     def interval(self, name: str) -> str:
         return "({:.3f} to {:.3f})".format(*self.intervals[name]) if name in self.intervals else ""
+
+
+def short_score(score: float, spec: str = ".3f") -> str:
+    """As the docs write it, which is without a leading zero."""
+    return without_leading_zeros(format(score, spec))
+
+
+def without_leading_zeros(text: str) -> str:
+    return re.sub(r"\b0\.", ".", text)
 
 
 def task_names(metrics: dict[str, Any]) -> list[str]:
