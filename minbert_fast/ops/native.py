@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pkgutil
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -92,8 +93,8 @@ def _load_threaded(name: str, if_absent: str) -> ctypes.CDLL:
 
 
 def _load(name: str, if_absent: str) -> ctypes.CDLL:
-    # An editable install has two package folders: the source, and the built files.
-    for folder in minbert_fast.__path__:
+    # In a checkout Python imports the source, and the built files are in the installed folder.
+    for folder in pkgutil.extend_path(minbert_fast.__path__, minbert_fast.__name__):
         if (path := Path(folder, "lib", f"{name}.so")).exists():
             return _open(path)
     raise Unavailable(if_absent)

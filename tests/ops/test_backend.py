@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -37,11 +40,25 @@ def test_a_fallback_warns_once_with_its_reason():
 
 
 def test_without_the_native_library_the_reference_runs(monkeypatch):
-    monkeypatch.setattr(minbert_fast, "__path__", [])
     for cached in (native._choose_isa, native._load_cpu):
         cached.cache_clear()
+    monkeypatch.setattr(minbert_fast, "__path__", [])
+    monkeypatch.setattr(sys, "path", [])
     with pytest.warns(FallbackWarning, match="not built"):
         assert backend.choose(CPU, torch.float32).name == "reference"
+
+
+def test_a_checkout_takes_the_libraries_of_the_installed_package(monkeypatch, tmp_path):
+    """As for `deepspeed train.py` after `pip install .`."""
+    built = Path(native.cpu_library()._name).parent
+    checkout, installed = (tmp_path / name / "minbert_fast" for name in ("checkout", "installed"))
+    for package in (checkout, installed):
+        package.mkdir(parents=True)
+        (package / "__init__.py").touch()
+    (installed / "lib").symlink_to(built)
+    monkeypatch.setattr(minbert_fast, "__path__", [str(checkout)])
+    monkeypatch.setattr(sys, "path", [str(checkout.parent), str(installed.parent)])
+    assert native._load("cpu_portable", "")._name == str(installed / "lib" / "cpu_portable.so")
 
 
 @pytest.mark.parametrize(
