@@ -27,7 +27,7 @@ def join(groups: Groups, dtype: torch.dtype) -> list[Tensor]:
     """Each group's tensors, laid end to end along their first axis."""
     changes = [len(group) > 1 or group[0].dtype != dtype for group in groups]
     changed = [group for group, changes_it in zip(groups, changes, strict=True) if changes_it]
-    sizes = [[len(part) for part in group] for group in changed]
+    sizes = [[part.shape[0] for part in group] for group in changed]
     parts = [part for group in changed for part in group]
     made = iter(_Join.apply(sizes, dtype, *parts) if parts else ())
     return [next(made) if x else group[0] for group, x in zip(groups, changes, strict=True)]
@@ -40,7 +40,7 @@ class _Join(torch.autograd.Function):
         joined, frozen = [], []
         for start, end in pairwise(accumulate(map(len, sizes), initial=0)):
             group = parts[start:end]
-            shape = sum(map(len, group)), *group[0].shape[1:]
+            shape = sum(part.shape[0] for part in group), *group[0].shape[1:]
             joined.append(group[0].new_empty(shape, dtype=dtype))
             if not any(part.requires_grad for part in group):
                 frozen.append(joined[-1])
@@ -59,9 +59,13 @@ class _Join(torch.autograd.Function):
             torch._foreach_copy_(cast, given)
         parts: list[Tensor | None] = []
         for grad, sizes in zip(grads, ctx.sizes, strict=True):
-            parts += [None] * len(sizes) if grad is None else cast.pop(0).split(sizes)
+            parts += [None] * len(sizes) if grad is None else _parts(cast.pop(0), sizes)
         return None, None, *parts
 
 
 def _split(joined: list[Tensor], sizes: list[list[int]]) -> list[Tensor]:
-    return [part for whole, own in zip(joined, sizes, strict=True) for part in whole.split(own)]
+    return [part for whole, own in zip(joined, sizes, strict=True) for part in _parts(whole, own)]
+
+
+def _parts(whole: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return (whole,) if len(sizes) == 1 else whole.split_with_sizes(sizes)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import NO_SPILLS, Block, Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import NO_SPILLS, Block, Pointer, Scalar, launch, parts
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,
@@ -16,7 +16,7 @@ from minbert_fast.ops.triton.rows import (
     store_column_sums,
 )
 
-_BAND = 256
+_BAND = 512  # Each thread then sums whole columns, and needs no other's.
 
 
 def forward(x: Tensor, bias: Tensor, activation: str, out: Tensor) -> None:
@@ -43,7 +43,7 @@ def gate_backward(
 
 def _launch(kernel: Any, activation: str, like_out: Tensor, *others: Any, **limits: int) -> None:
     count, width = like_out.shape
-    programs = triton.cdiv(count, CHUNK_ROWS) * triton.cdiv(width, _BAND)
+    programs = parts(count, CHUNK_ROWS) * parts(width, _BAND)
     options = {"ACTIVATION": activation, "ROWS": CHUNK_ROWS, "COLUMNS": _BAND, "num_warps": 4}
     launch(kernel, programs, like_out, *others, count, width, **options, **limits)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minbert_fast.ops.distances import Distances
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch, parts, power_of_two
 from minbert_fast.ops.triton.tiles import (
     dot,
     load_grad,
@@ -27,6 +27,7 @@ from minbert_fast.ops.triton.tiles import (
 
 # These change from batch to batch, or gain nothing from being known.
 _UNSPECIALISED = ["tiles", "heads", "window", "span", "Seed", "threshold"]
+_LONG = 48  # From this mean length on, the larger tile is faster on an H100.
 
 
 def forward(
@@ -58,14 +59,20 @@ def backward(
     batch = offsets, max_length, rate, seed, distances
     _launch(_backward, (qkv, out, grad, stats, grad_qkv), *batch, programs_a_tile=2)
     if distances.bias is not None:
-        sums = grad_bias.new_zeros((len(offsets) - 1) * _tile(qkv), *grad_bias.shape)
+        sums = grad_bias.new_zeros(
+            (len(offsets) - 1) * _tile(qkv, offsets, distances), *grad_bias.shape
+        )
         _launch(_bias_backward, (qkv, out, grad, stats, sums), *batch, programs_a_tile=2)
         torch.sum(sums, 0, out=grad_bias)
 
 
-def _tile(qkv: Tensor) -> int:
-    # Sentences are short, so tiles are small. fp32 products run without tensor cores, in registers.
-    return 16 if qkv.dtype == torch.float32 else 32
+def _tile(qkv: Tensor, offsets: Tensor, distances: Distances) -> int:
+    """The same in both passes, as another tile could round a score differently."""
+    if qkv.dtype == torch.float32:  # Its products run without tensor cores, in registers.
+        return 16
+    is_long = qkv.shape[0] >= _LONG * (offsets.shape[0] - 1)
+    has_registers = qkv.shape[3] <= 64 and distances.bias is None
+    return 64 if is_long and has_registers else 32
 
 
 def _launch(
@@ -80,10 +87,11 @@ def _launch(
 ) -> None:
     qkv = tensors[0]
     heads, head_size = qkv.shape[2:]
-    tiles = triton.cdiv(max_length, _tile(qkv))
+    tile = _tile(qkv, offsets, distances)
+    tiles = parts(max_length, tile)
     launch(
         kernel,
-        (len(offsets) - 1) * heads * tiles * programs_a_tile,
+        (offsets.shape[0] - 1) * heads * tiles * programs_a_tile,
         *tensors,
         offsets,
         tiles,
@@ -93,10 +101,10 @@ def _launch(
         *distances,
         0 if distances.bias is None else distances.bias.shape[1],
         *dropout_arguments(rate, seed),
-        TILE=_tile(qkv),
-        WIDTH=max(32, triton.next_power_of_2(head_size)),
+        TILE=tile,
+        WIDTH=max(32, power_of_two(head_size)),
         num_warps=4,
-        num_stages=2,
+        num_stages=1,  # With two, the backward pass takes twice as long.
         **({} if distances.bias is None else NO_SPILLS),
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minbert_fast.ops import torch_internals
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch, parts
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,
@@ -36,7 +36,7 @@ def forward(
 ) -> None:
     options = tiling(out.shape[1])
     scalars = *map(len, tables), *out.shape, eps, *dropout_arguments(rate, seed)
-    programs = triton.cdiv(len(out), options["ROWS"])
+    programs = parts(len(out), options["ROWS"])
     all_known = ids.new_ones(())
     launch(_forward, programs, ids, *tables, weight, bias, out, all_known, *scalars, **options)
     # It stops the device before a backward pass could write outside a table's gradient.

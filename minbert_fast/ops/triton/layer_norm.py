@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import Pointer, Scalar, launch, parts
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,
@@ -32,7 +32,7 @@ def forward(
 ) -> None:
     options = tiling(x.shape[1])
     tensors = x, x_bias, residual, weight, bias, out, copy
-    programs = triton.cdiv(len(x), options["ROWS"])
+    programs = parts(x.shape[0], options["ROWS"])
     launch(_forward, programs, *tensors, *x.shape, eps, *dropout_arguments(rate, seed), **options)
 
 
@@ -52,7 +52,9 @@ def backward(
 ) -> None:
     tensors = grad, grad_copy, x, x_bias, residual, weight, grad_x, grad_residual, sums
     scalars = *x.shape, eps, *dropout_arguments(rate, seed)
-    launch(_backward, len(sums), *tensors, *scalars, CHUNK=CHUNK_ROWS, **tiling(x.shape[1]))
+    # A program goes through its chunk tile by tile, and waits for memory in each.
+    options = tiling(x.shape[1], elements=4096)
+    launch(_backward, sums.shape[0], *tensors, *scalars, CHUNK=CHUNK_ROWS, **options)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)

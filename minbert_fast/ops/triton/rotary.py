@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minbert_fast.ops.triton.launch import Pointer, Scalar, launch
+from minbert_fast.ops.triton.launch import Pointer, Scalar, launch, parts, power_of_two
 from minbert_fast.ops.triton.rows import load_float, row_numbers
 
 _ROWS = 32
@@ -13,8 +13,8 @@ _ROWS = 32
 def turn(qkv: Tensor, cosines: Tensor, sines: Tensor, direction: float, out: Tensor) -> None:
     count, heads, half = qkv.shape[:3].numel(), qkv.shape[2], cosines.shape[1]
     arguments = qkv, cosines, sines, out, count, heads, half, direction
-    options = {"ROWS": _ROWS, "PAIRS": triton.next_power_of_2(half), "num_warps": 4}
-    launch(_turn, triton.cdiv(count, _ROWS), *arguments, **options)
+    options = {"ROWS": _ROWS, "PAIRS": power_of_two(half), "num_warps": 4}
+    launch(_turn, parts(count, _ROWS), *arguments, **options)
 
 
 @triton.jit(do_not_specialize=["count", "heads"])

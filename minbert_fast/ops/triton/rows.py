@@ -6,17 +6,17 @@ import triton
 import triton.language as tl
 
 from minbert_fast.ops import rows
-from minbert_fast.ops.triton.launch import Block, Pointer, Scalar
+from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, power_of_two
 
 CHUNK_ROWS = rows.CHUNK_ROWS["triton"]
 UNSPECIALISED = ["count", "Seed", "threshold"]
 
 
-def tiling(width: int) -> dict[str, int]:
-    """Launch options that give each thread 8 to 16 elements of a tile."""
-    columns = max(256, triton.next_power_of_2(width))
+def tiling(width: int, elements: int = 1024) -> dict[str, int]:
+    """Launch options for tiles of about so many elements."""
+    columns = max(256, power_of_two(width))
     return {
-        "ROWS": max(1, 1024 // columns),
+        "ROWS": max(1, min(elements // columns, 4)),
         "COLUMNS": columns,
         "num_warps": max(4, columns // 512),
     }
