@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from minbert_fast.optim import kernels, sharding
-from minbert_fast.optim.update import MOMENTS, STATE_TENSORS, Update
+from minbert_fast.optim.update import MOMENTS, STATE_TENSORS, Update, count_steps
 
 # Code that finds an AdamW may read these. They change nothing here.
 _TORCH_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -91,10 +91,10 @@ class FusedAdamW(torch.optim.AdamW):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         updates = [
-            Update(param, param.grad, self._checked_state(param, group), group)
+            Update(param, grad, self._checked_state(param, grad, group), group)
             for group in self.param_groups
             for param in group["params"]
-            if param.grad is not None
+            if (grad := param.grad) is not None
         ]
         if updates and (max_norm := self._max_grad_norm()) is not None:
             norm = kernels.sum_of_squares(update.grad for update in updates).sqrt()
@@ -128,7 +128,7 @@ class FusedAdamW(torch.optim.AdamW):
     def _count(self, updates: list[Update]) -> None:
         # ZeRO calls step() once per group, so the count lives with the parameter.
         if updates:
-            torch._foreach_add_([update.state["step"] for update in updates], 1)
+            count_steps([update.state["step"] for update in updates], 1)
 
     def _apply(self, updates: list[Update], grad_scale: Tensor | float) -> None:
         kernels.apply(updates, grad_scale)
@@ -147,10 +147,10 @@ class FusedAdamW(torch.optim.AdamW):
             sharding.refuse_shards(params, self._registered)
         return limit
 
-    def _checked_state(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    def _checked_state(
+        self, param: Tensor, grad: Tensor, group: dict[str, Any]
+    ) -> dict[str, Tensor]:
         """Creates what is missing, and checks the rest, as the kernels take raw pointers."""
-        grad = param.grad
-        assert grad is not None
         state = self.state[param]
         if not isinstance(state.get("step"), Tensor):
             state["step"] = _step_count(state.get("step", 0))
@@ -161,11 +161,12 @@ class FusedAdamW(torch.optim.AdamW):
             state.pop("master", None)
         elif "master" not in state:
             state["master"] = _state_copy(param, param)
-        own = {name: state[name] for name in STATE_TENSORS if name in state}
-        for name, tensor in (own | {"gradient": grad}).items():
-            if tensor.shape != param.shape or tensor.device != param.device:
+        shape, device = param.shape, param.device
+        for name in ("gradient", *STATE_TENSORS):
+            tensor = grad if name == "gradient" else state.get(name)
+            if tensor is not None and (tensor.shape != shape or tensor.device != device):
                 raise RuntimeError(
-                    f"a parameter is {list(param.shape)} on {param.device}, but its {name} is "
+                    f"a parameter is {list(shape)} on {device}, but its {name} is "
                     f"{list(tensor.shape)} on {tensor.device}"
                 )
         return state

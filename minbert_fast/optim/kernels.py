@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from minbert_fast.errors import warn_fallback
 from minbert_fast.ops import abi, backend, modes, native
 from minbert_fast.ops.rows import widened
 from minbert_fast.optim import sparse, tables
-from minbert_fast.optim.update import MOMENTS, STATE_TENSORS, Coefficients, Update
+from minbert_fast.optim.update import MOMENTS, STATE_TENSORS, Update, coefficients_of
 
 
 def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
@@ -29,7 +30,9 @@ def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
             _reference(whole, grad_scale, fused=device.type == "cuda" and not unreadable)
             continue
         # The list keeps any copied gradient alive while the kernel holds its address.
-        batch = [update._replace(grad=update.grad.contiguous()) for update in batch]
+        batch = [
+            x if x.grad.is_contiguous() else x._replace(grad=x.grad.contiguous()) for x in batch
+        ]
         dense = [update for update in batch if update.rows is None]
         if choice.name == backend.TRITON:
             tables.apply(dense, _on_device(grad_scale, device))
@@ -40,7 +43,7 @@ def apply(updates: Sequence[Update], grad_scale: Tensor | float) -> None:
         for update in batch:
             if update.rows is not None:
                 moments = [update.state[kind] for kind in MOMENTS if kind in update.state]
-                sparse.step(_describe(update), update.rows, moments, float(grad_scale))
+                sparse.step(_table([update])[0], update.rows, moments, float(grad_scale))
         # Autograd, and any cached copy of a weight, cannot see a write through a raw pointer.
         written = [each.param for each in batch] + [each.state["exp_avg"] for each in dense]
         torch.autograd.graph.increment_version(written)
@@ -71,15 +74,22 @@ def _unreadable(update: Update) -> str:
             return modes.describe(tensor)
     if not param.is_contiguous():
         return "non-contiguous parameters"
-    if grad.dtype not in (param.dtype, *backend.DTYPES.get(param.device.type, ())):
+    if grad.dtype != param.dtype and grad.dtype not in backend.DTYPES.get(param.device.type, ()):
         return f"{grad.dtype} gradients of {param.dtype} parameters"
-    if not all(x.is_contiguous() and x.dtype == state_dtype(param) for x in held):
-        return "a state that was replaced"
+    dtype = state_dtype(param)
+    for tensor in held:
+        if tensor.dtype != dtype or not tensor.is_contiguous():
+            return "a state that was replaced"
     return ""
 
 
 def state_dtype(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
+    return _widened(param.dtype)
+
+
+@cache
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
@@ -97,7 +107,7 @@ def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
             total = native.cpu_library().minbert_sum_of_squares(table, len(table))
             totals.append(torch.tensor(total, dtype=torch.float64, device=device))
         else:
-            norms = torch._foreach_norm(batch, 2, torch.promote_types(dtype, torch.float32))
+            norms = torch._foreach_norm(batch, 2, _widened(dtype))
             lengths = torch.stack(norms).double()
             totals.append(lengths @ lengths)
     first, *others = totals or [torch.zeros((), dtype=torch.float64, device="cpu")]
@@ -116,21 +126,13 @@ def clip_scale(norm: Tensor, max_norm: float) -> Tensor:
 
 
 def _table(updates: Sequence[Update]) -> Any:
-    return (abi.AdamWTensor * len(updates))(*map(_describe, updates))
-
-
-def _describe(update: Update) -> Any:
-    param, grad, state, group, _ = update
-    return abi.AdamWTensor(
-        param=native.array(param),
-        grad=native.array(grad),
-        master=native.pointer(state.get("master")),
-        exp_avg=native.pointer(state["exp_avg"]),
-        exp_avg_sq=native.pointer(state["exp_avg_sq"]),
-        max_exp_avg_sq=native.pointer(state["max_exp_avg_sq"] if group["amsgrad"] else None),
-        size=param.numel(),
-        **Coefficients.of(group, update.step)._asdict(),
-    )
+    """Of updates in which nothing is `_unreadable`. On a GPU, this loop decides a step's time."""
+    rows, codes = [], abi.DTYPE_CODES
+    for update, coefficients in zip(updates, coefficients_of(updates), strict=True):
+        param, grad, *rest = update.addresses()
+        arrays = (param, codes[update.param.dtype]), (grad, codes[update.grad.dtype])
+        rows.append((*arrays, *rest, update.param.numel(), *coefficients))
+    return (abi.AdamWTensor * len(rows))(*rows)
 
 
 def _launch_cuda(table: Any, grad_scale: Tensor | float, device: torch.device) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from minbert_fast.ops import backend, native
-from minbert_fast.optim.update import MOMENTS, Coefficients, Update
+from minbert_fast.ops import backend
+from minbert_fast.optim.update import Update, coefficients_of
 
 COLUMNS = 9
 
@@ -18,7 +18,7 @@ def apply(updates: Sequence[Update], grad_scale: Tensor | None) -> None:
     for update in updates:
         alike[update.grad.dtype, update.group["amsgrad"]].append(update)
     for batch in alike.values():
-        rows = [Coefficients.of(update.group, update.step) for update in batch]
+        rows = coefficients_of(batch)
         tables = (
             describe(batch, range(len(batch))),
             torch.tensor(rows, dtype=torch.float32, device="cpu"),
@@ -31,10 +31,7 @@ def describe(updates: Sequence[Update], coefficient_rows: Sequence[int]) -> Tens
     """[updates, COLUMNS], on the host."""
     table, first_chunk = [], 0
     for update, row in zip(updates, coefficient_rows, strict=True):
-        param, grad, state, *_ = update
-        addresses = [native.pointer(each, each.dtype) for each in (param, grad)]
-        addresses += [native.pointer(state.get(name)) or 0 for name in ("master", *MOMENTS)]
-        table.append([first_chunk, param.numel(), row, *addresses])
+        table.append([first_chunk, update.param.numel(), row, *update.addresses()])
         first_chunk += _chunks(update)
     return torch.tensor(table, dtype=torch.int64, device="cpu")
 

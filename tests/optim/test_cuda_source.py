@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 
-from minbert_fast.ops import abi, backend
+from minbert_fast.ops import backend
 from minbert_fast.optim import kernels
 from tests.models import ROOT
 
@@ -65,7 +65,7 @@ def test_every_element_is_updated_once_and_no_other(on_host, dtype):
             *(flat.split(pieces)[::2] for flat in (weights, grads, *state.values())), strict=True
         )
     ]
-    table = (abi.AdamWTensor * len(updates))(*map(kernels._describe, updates))
+    table = kernels._table(updates)
     scale = ctypes.byref(ctypes.c_float(0.25))
     assert on_host.run_launches(table, ctypes.c_int64(len(table)), scale) == 2
 
