@@ -73,6 +73,8 @@ class Case:
     # Real tokens, where a call is whole steps. Each contender then gets a process of its own.
     tokens: int = 0
     is_int8: bool = False  # Then its ceiling is int8's, though its peers are in floating point.
+    # Then each side is timed within a CUDA graph. A small kernel takes far less than its launch.
+    is_replayed: bool = False
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.workload}" if self.workload else self.subject

@@ -18,7 +18,10 @@ class Ceiling:
             "bandwidth": _bandwidth(case.traffic, setup) if case.traffic else [],
         }
         self._probes = {
-            bound: [(amount, Timer(partial(_built, work), setup)) for amount, work in each]
+            bound: [
+                (amount, Timer(partial(_built, work), setup, case.is_replayed))
+                for amount, work in each
+            ]
             for bound, each in probes.items()
             if each
         }

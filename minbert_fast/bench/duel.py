@@ -72,9 +72,9 @@ def run_duel(
     with ExitStack() as stack:
 
         def start(contender: Contender) -> Timer:
-            return (
-                SeparateTimer(contender, setup, stack) if case.tokens else Timer(contender, setup)
-            )
+            if case.tokens:
+                return SeparateTimer(contender, setup, stack)
+            return Timer(contender, setup, case.is_replayed)
 
         try:
             theirs = start(case.peers[peer])

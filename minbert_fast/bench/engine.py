@@ -39,7 +39,7 @@ def cases(setup: Setup) -> Iterator[Case]:
         return
     lengths = SST.batches(8)
     precision = "bf16" if setup.dtype == torch.bfloat16 else "fp32"
-    for subject, replays in ((SUBJECT, False), (f"{SUBJECT} with graph replay", True)):
+    for subject, replays in ((SUBJECT, None), (f"{SUBJECT} without graph replay", False)):
         ours = partial(
             Steps, setup.model_config(), lengths, setup.device, plain(precision), replays
         )
@@ -60,7 +60,7 @@ class Steps:
         lengths: np.ndarray,
         device: torch.device,
         setup: EngineSetup,
-        graph_replay: bool = False,
+        graph_replay: bool | None = False,
     ) -> None:
         self.model, self._source = _model_and_data(config, lengths)
         self.model.bert.graph_replay = graph_replay

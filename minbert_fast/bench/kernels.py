@@ -1,6 +1,7 @@
 """The kernels' cases: each on real and on fixed lengths, with and without its backward pass."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -25,7 +26,7 @@ def cases(setup: Setup) -> Iterator[Case]:
             kernel = describe(setup, workload.batches(1)[0].tolist(), rate)
             for backward in (True, False):
                 contender = partial(_work, setup, kernel, backward)
-                yield Case(
+                case = Case(
                     f"{name}, forward + backward" if backward else f"{name}, forward",
                     workload,
                     partial(contender, kernel.ours),
@@ -33,6 +34,9 @@ def cases(setup: Setup) -> Iterator[Case]:
                     flops=kernel.flops * (3 if backward else 1),
                     traffic=_traffic(kernel, backward),
                 )
+                yield case
+                if backward and setup.device.type == "cuda":
+                    yield replace(case, subject=f"{name}, both passes replayed", is_replayed=True)
     for workload in (SST, CFIMDB):
         shape = int(workload.batches(1).sum()), setup.model_config().hidden_size
         ours, torchs = (partial(_module, setup, x, shape) for x in (FusedLayerNorm, nn.LayerNorm))

@@ -63,9 +63,10 @@ class Loop:
             self._optimizer.zero_grad()
 
     def activation_bytes(self) -> int:
-        """What the longest batch's forward pass keeps for its backward pass, besides parameters."""
-        if getattr(self.bert, "graph_replay", False):
-            return 0  # A graph keeps them where no hook sees them.
+        """What the longest batch's forward pass keeps for its backward pass, besides parameters.
+        Call it after the timing."""
+        if self._is_ours:
+            self.bert.base_model.graph_replay = False  # A graph keeps them where no hook sees them.
         kept: dict[int, Any] = {}
 
         def keep(tensor: Tensor) -> None:
@@ -88,8 +89,8 @@ def cases(setup: Setup) -> Iterator[Case]:
             case = _case(setup, subject, workload, count, subject == "training")
             yield case
             if setup.device.type == "cuda":
-                replayed = partial(case.ours, graph_replay=True)  # type: ignore[call-arg]
-                yield replace(case, subject=f"{subject} with graph replay", ours=replayed)
+                eager = partial(case.ours, graph_replay=False)  # type: ignore[call-arg]
+                yield replace(case, subject=f"{subject} without graph replay", ours=eager)
     if setup.own_unit(is_int8=True):
         for workload, count in _TRAINING.items():
             yield _case(setup, "training in int8", workload, count, True, is_int8=True)
@@ -133,7 +134,7 @@ def drop_in(
     training: bool,
     sizes: Mapping[str, int] | None = None,
     is_int8: bool = False,
-    graph_replay: bool = False,
+    graph_replay: bool | None = None,
 ) -> Work:
     bert = BertModel(setup.model_config(**sizes or {})).train(training)
     bert.graph_replay = graph_replay

@@ -8,15 +8,34 @@ from typing import Any
 
 import torch
 
-from minbert_fast.bench.case import Contender, Setup
+from minbert_fast.bench.case import Contender, Setup, Work
+from minbert_fast.ops.recording import Recorder
 from minbert_fast.process import peak_host_memory_gib
 
 _TURN_SECONDS = 0.1
+_CALLS_IN_A_GRAPH = 20
+
+
+class _Replayed:
+    def __init__(self, work: Work, setup: Setup) -> None:
+        def calls() -> None:
+            for _ in range(_CALLS_IN_A_GRAPH):
+                work()
+
+        self._work, recorder = work, Recorder(setup.device)  # The graph reads the work's tensors.
+        with recorder.rehearsed(work):
+            self._graph, _ = recorder.record(calls)
+
+    def __call__(self) -> None:
+        self._graph.replay()
+        torch.cuda.synchronize()  # Or a turn would queue many seconds of work.
 
 
 class Timer:
-    def __init__(self, contender: Contender, setup: Setup) -> None:
-        self._work, self._setup = contender(), setup
+    def __init__(self, contender: Contender, setup: Setup, is_replayed: bool = False) -> None:
+        self._work, self._setup, self._calls = contender(), setup, 1
+        if is_replayed:
+            self._work, self._calls = _Replayed(self._work, setup), _CALLS_IN_A_GRAPH
         self._on_gpu = setup.device.type == "cuda"
         # A CUDA graph is recorded in its second call.
         self._warm_up = [self._time(0) for _ in range(3 if self._on_gpu else 1)]
@@ -37,7 +56,7 @@ class Timer:
         started, calls = time.perf_counter(), 0
         while not calls or time.perf_counter() - started < at_least:
             self._work()
-            calls += 1
+            calls += self._calls
         if self._on_gpu:
             torch.cuda.synchronize()
         return (time.perf_counter() - started) / calls

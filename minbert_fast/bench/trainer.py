@@ -31,7 +31,7 @@ def cases(setup: Setup) -> Iterator[Case]:
     }
     if setup.device.type == "cuda":
         peers |= steps.stock_peers(setup, lengths, training=True)
-        ways[f"{SUBJECT} with graph replay"] = {"is_a_command": True, "replays": True}
+        ways[f"{SUBJECT} without graph replay"] = {"is_a_command": True, "replays": False}
     for subject, options in ways.items():
         if find_spec("deepspeed") or "uses_zero" not in options:
             ours = partial(_trainer, setup, lengths, **options)
@@ -50,7 +50,7 @@ def _trainer(
     is_a_command: bool = False,
     uses_zero: bool = False,
     is_int8: bool = False,
-    replays: bool = False,
+    replays: bool = True,
 ) -> Work:
     from minbert_fast.training.loop import Trainer
     from minbert_fast.training.request import Request
@@ -61,8 +61,8 @@ def _trainer(
     assignments = ['minbert.tasks={"quora": null, "sts": null}']
     if uses_zero:
         assignments.append("zero_optimization.stage=1")
-    if replays:
-        assignments.append("minbert.graph_replay=true")
+    if not replays:
+        assignments.append("minbert.graph_replay=false")
     floating = "bf16" if setup.dtype == torch.bfloat16 else "fp32"
     request = Request(
         precision="int8" if is_int8 else floating,

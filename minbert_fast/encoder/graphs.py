@@ -1,94 +1,134 @@
-"""Replays the encoder as CUDA graphs. Their shapes are fixed, so batches are rounded up."""
+"""Decides which calls of an encoder are replayed as CUDA graphs, and keeps each model's graphs.
 
-from collections.abc import Callable
-from functools import cache
+A model's `graph_replay` is True, False or None. None replays where that is likely to pay.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from minbert_fast.encoder import packed
 from minbert_fast.encoder.packed import PackedTokens
+from minbert_fast.encoder.replays import Call, Replays
+from minbert_fast.encoder.snapshot import Snapshot
 from minbert_fast.errors import warn_fallback
 from minbert_fast.families.views import Encoder
-from minbert_fast.ops import Packing, backend, torch_internals
+from minbert_fast.ops import backend, modes, torch_internals
+from minbert_fast.ops.recording import card_bytes
 
-_SMALLEST = 64
-_BUCKETS_PER_DOUBLING = 4
-# Training and evaluation, each set of frozen weights and each way to pool take a trace of their
-# own, so a run of several stages passes torch's limit of eight.
-_MOST_TRACES = 128
+# A larger batch keeps its card busy without a graph, as a card's speed goes with its memory.
+_BATCHS_SHARE_OF_THE_CARD = 1 / 8
+_KEPT_WIDTHS = 20  # What a layer keeps of a token for its backward pass, in hidden states.
+_MOST_MOVES = 8  # Of the weights. Each move makes every graph useless.
+
+
+@dataclass(frozen=True)
+class _Kept:
+    replays: Replays
+    memory: Hashable
+    most_tokens: int
+    moves: int
+
+
+# Not an attribute of the model, so that copies and pickles leave them behind.
+_kept: WeakKeyDictionary[nn.Module, _Kept] = WeakKeyDictionary()
 
 
 def encode(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None = None) -> Tensor:
-    """`packed.encode`, through graphs where the model's `graph_replay` is set."""
-    if not getattr(encoder.module, "graph_replay", False):
-        return packed.encode(encoder, tokens, rows)
-    if reason := _eager_reason(encoder, tokens):
-        warn_fallback(f"graph_replay has no effect, because {reason}")
-        return packed.encode(encoder, tokens, rows)
-    more_rows = None if rows is None else _pad(rows, _bucket(len(rows)))
-    try:
-        with torch_internals.allowing_traces(_MOST_TRACES):
-            states = _compiled()(encoder, fill_bucket(tokens), more_rows)
-    except torch_internals.trace_limit_error():
-        warn_fallback(f"graph_replay has no effect on a pass beyond its first {_MOST_TRACES} kinds")
-        return packed.encode(encoder, tokens, rows)
-    # The next replay overwrites a graph's output.
-    return states[: tokens.packing.tokens if rows is None else len(rows)].clone()
+    """`packed.encode`, through graphs where they serve."""
+    states = None if torch.compiler.is_compiling() else _replayed(encoder, tokens, rows)
+    return packed.encode(encoder, tokens, rows) if states is None else states
 
 
-def kernel_reason(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why no graph can hold the encoder there. Only our kernels read lengths on the device."""
+def pass_over(encoder: Encoder, reason: str) -> None:
+    """For a call that no graph can hold."""
+    words = encoder.words.weight
+    if not torch.compiler.is_compiling() and is_on(encoder.module, words.device, words.dtype):
+        warn_of_no_effect(reason)
+
+
+def setting(model: nn.Module) -> bool | None:
+    return getattr(model, "graph_replay", None)
+
+
+def is_on(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """As far as the setting and the card decide. Only our kernels read lengths on the device."""
+    if setting(model) is not None and not setting(model):
+        return False
     if device.type != "cuda":
-        return "the model is not on a GPU"
-    choice = backend.choose(device, dtype)
-    if not choice.has_kernels:
-        return f"the {choice.name} back end is running"
-    if not backend.has_attention_kernel(choice.name, device):
-        return "attention is using torch's kernel"
-    return None
+        reason = "the model is not on a GPU"
+    elif not (choice := backend.choose(device, dtype)).has_kernels:
+        reason = f"the {choice.name} back end is running"
+    elif not backend.has_attention_kernel(choice.name, device):
+        reason = "attention is using torch's kernel"
+    else:
+        return True
+    if setting(model):
+        warn_of_no_effect(reason)
+    return False
 
 
-def _eager_reason(encoder: Encoder, tokens: PackedTokens) -> str | None:
-    model = encoder.module
-    if reason := kernel_reason(tokens.ids.device, model.dtype):
-        return reason
+def warn_of_no_effect(reason: str) -> None:
+    warn_fallback(f"graph_replay has no effect, because {reason}")
+
+
+def most_tokens(model: Any, device: torch.device, dtype: torch.dtype) -> int:
+    """Of a batch that is replayed by default. The graphs hold gradients and cast weights too."""
+    room = _BATCHS_SHARE_OF_THE_CARD * card_bytes(device)
+    room -= sum(x.nbytes + x.numel() * dtype.itemsize for x in model.parameters())
+    widths = _KEPT_WIDTHS * model.config.num_hidden_layers
+    return int(room / (widths * model.config.hidden_size * dtype.itemsize))
+
+
+def release(model: nn.Module) -> None:
+    _kept.pop(model, None)
+
+
+def _replayed(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None) -> Tensor | None:
+    model, device, dtype = encoder.module, tokens.ids.device, encoder.words.weight.dtype
+    if device.type == "cuda" and torch.is_autocast_enabled("cuda") and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype("cuda")
+    if not is_on(model, device, dtype):
+        release(model)
+        return None
+    if not tokens.packing.tokens or encoder.layers[0].is_int8:
+        return None
+    if reason := _call_reason(encoder, tokens) or (snapshot := Snapshot(encoder)).unfit_reason:
+        warn_of_no_effect(reason)
+        return None
+    kept = _kept.get(model)
+    if kept is None or kept.memory != snapshot.memory:
+        moves = 0 if kept is None else kept.moves + 1
+        limit = most_tokens(model, device, dtype)
+        kept = _kept[model] = _Kept(Replays(device), snapshot.memory, limit, moves)
+    if kept.moves > _MOST_MOVES:
+        warn_of_no_effect("the weights keep moving in memory")
+        return None
+    if not setting(model) and tokens.packing.tokens > kept.most_tokens:
+        return None
+    call, recorder = Call(snapshot, tokens, rows), kept.replays.recorder
+    if call not in kept.replays and (reason := recorder.full_reason(not setting(model))):
+        warn_of_no_effect(reason)
+        return None
+    return kept.replays.encode(call)
+
+
+def _call_reason(encoder: Encoder, tokens: PackedTokens) -> str | None:
+    device = tokens.ids.device
     if tokens.onlookers is not None:
         return "padded positions are computed"
-    if model.training and encoder.recomputes:
+    if encoder.holders:
+        return "ZeRO stage 3 gathers the weights anew for each call"
+    if encoder.recomputes and encoder.module.training:
         return "activation checkpointing is on"
-    return None
-
-
-@cache
-def _compiled() -> Callable[..., Tensor]:
-    # One trace serves every size. torch records a graph for each size that it then meets.
-    return torch.compile(packed.encode, fullgraph=True, dynamic=True, mode="reduce-overhead")
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (max(count, _SMALLEST) - 1).bit_length()
-
-
-def _bucket(count: int) -> int:
-    step = _power_of_two(count) // (2 * _BUCKETS_PER_DOUBLING)
-    return max(count + -count % step, _SMALLEST)
-
-
-def fill_bucket(tokens: PackedTokens) -> PackedTokens:
-    """Appends filler sequences. Nothing reads their states, so they add nothing to a gradient."""
-    real = tokens.packing
-    total, longest = _bucket(real.tokens), _power_of_two(real.max_length)
-    # Enough for any remainder, so that their number follows from the batch size alone.
-    fillers = len(real) // _BUCKETS_PER_DOUBLING + 1
-    share, rest = divmod(total - real.tokens, fillers)
-    lengths = [*real.lengths, *(share + (index < rest) for index in range(fillers))]
-    packing = Packing(lengths, tokens.ids.device)
-    packing.max_length = longest
-    ids, types, positions = (_pad(x, total) for x in (tokens.ids, tokens.types, tokens.positions))
-    return PackedTokens(ids, types, positions, packing)
-
-
-def _pad(values: Tensor, count: int) -> Tensor:
-    return F.pad(values.long(), (0, count - len(values)))
+    if torch_internals.has_saved_tensor_hooks():
+        return "saved tensors have hooks, as within a checkpoint"
+    if torch_internals.is_dispatch_watched() or torch.is_anomaly_enabled():
+        return "each operation is being watched"
+    if torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        return "the call is not on the default stream"
+    return modes.transform_reason()

@@ -22,8 +22,8 @@ class BertModel(transformers.BertModel):
     exact_padding = False
     """Computes hidden states at padded positions, which past the first column are otherwise 0."""
 
-    graph_replay = False
-    """Runs the embeddings and the layers as CUDA graphs."""
+    graph_replay: bool | None = None
+    """Runs the embeddings and the layers as CUDA graphs. None does so where it is likely to pay."""
 
     forward = padded.replacing(transformers.BertModel)
 

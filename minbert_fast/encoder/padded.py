@@ -183,8 +183,7 @@ def _run(
     else:
         if promise:
             warn_fallback("frozen has no effect with inputs_embeds or hidden states")
-        if getattr(encoder.module, "graph_replay", False):
-            warn_fallback("graph_replay has no effect with inputs_embeds or hidden states")
+        graphs.pass_over(encoder, "the call has inputs_embeds or asks for hidden states")
         words = None if inputs_embeds is None else inputs_embeds.flatten(0, 1)
         x = packed.encode(encoder, tokens, rows, words, keep if keep_states else None)
     last = pad(x) if rows is None else x[:, None]

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from minbert_fast import families
-from minbert_fast.encoder import padded, readers, structure
+from minbert_fast.encoder import graphs, padded, readers, structure
 from minbert_fast.encoder.model import BertModel
 from minbert_fast.encoder.promise import PROMISE, Promise
 from minbert_fast.errors import InputError, warn_fallback
@@ -95,6 +95,7 @@ def restore(model: Model) -> Model:
     for module in _root(model).modules():
         vars(module).pop(INT8, None)
         vars(module).pop(PROMISE, None)
+        graphs.release(module)
         if _is_switched(module):
             module.__class__ = type(module).__bases__[0]
             vars(module).pop("exact_padding", None)

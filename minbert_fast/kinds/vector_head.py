@@ -14,7 +14,6 @@ from minbert_fast.data.tokens import join
 from minbert_fast.data.wording import Wording
 from minbert_fast.families import of_config
 from minbert_fast.families.family import Classifier
-from minbert_fast.families.views import Encoder
 from minbert_fast.kinds.head import Choices, Encoded, HeadSpec
 from minbert_fast.kinds.keeping import ANOTHER_KIND, Unsuited
 from minbert_fast.kinds.kind import Task
@@ -107,17 +106,16 @@ class OnVectors(HeadSpec):
         # A user's own may hold a state, or branch on a value.
         if not (is_built_in(type(head)) and is_built_in(type(loss))):
             return None
-        if not isinstance(encoder := model.encoder, Encoder):
+        if model.stock_reason:
             return None
-        vectors = pooled(encoder, join(batch.inputs), model.pooling(self.pooling))
+        vectors = pooled(model.bert, join(batch.inputs), model.pooling(self.pooling))
         sides = len(batch.inputs)
 
         def compute(numbers: Tensor, targets: Tensor) -> Tensor:
             return loss(head(*vectors.compute(numbers).chunk(sides)), targets)
 
-        return Fixed(
-            vectors.key, (*vectors.inputs, torch.from_numpy(batch.targets).float()), compute
-        )
+        inputs = *vectors.inputs, torch.from_numpy(batch.targets).float()
+        return vectors._replace(inputs=inputs, compute=compute)
 
     @property
     def padded_inputs(self) -> int:

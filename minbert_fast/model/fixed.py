@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from minbert_fast.data.tokens import Sequences
-from minbert_fast.encoder import graphs, packed
-from minbert_fast.families.views import Encoder
+from minbert_fast.encoder import buckets, packed
+from minbert_fast.families import view
 from minbert_fast.model.packing import pack
 from minbert_fast.model.pooling import FirstToken, Pooling
 
@@ -23,15 +23,16 @@ class Fixed(NamedTuple):
     key: Hashable
     inputs: tuple[Tensor, ...]  # On the host.
     compute: Callable[..., Tensor]
+    tokens: int
 
 
-def pooled(encoder: Encoder, sequences: Sequences, pooling: Pooling) -> Fixed:
+def pooled(bert: Any, sequences: Sequences, pooling: Pooling) -> Fixed:
     """A vector for each sequence, from one input."""
-    filled, count = graphs.fill_bucket(pack(sequences, encoder.module.config)), len(sequences)
+    filled, count = buckets.filled(pack(sequences, bert.config)), len(sequences)
     parts = filled.ids, filled.types, filled.positions, filled.packing.offsets
 
     def compute(numbers: Tensor) -> Tensor:
-        packing = copy.copy(filled.packing)
+        encoder, packing = view(bert), copy.copy(filled.packing)
         ids, types, positions, packing.offsets = numbers.split([len(part) for part in parts])
         tokens = packed.PackedTokens(ids, types, positions, packing)
         if not isinstance(pooling, FirstToken):
@@ -39,4 +40,5 @@ def pooled(encoder: Encoder, sequences: Sequences, pooling: Pooling) -> Fixed:
         firsts = packed.encode(encoder, tokens, rows=packing.offsets[:count])
         return pooling.of_first_tokens(encoder, firsts)
 
-    return Fixed((pooling, count, filled.packing.max_length), (torch.cat(parts),), compute)
+    key = pooling, count, filled.packing.max_length
+    return Fixed(key, (torch.cat(parts),), compute, len(sequences.ids))

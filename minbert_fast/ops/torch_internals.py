@@ -3,7 +3,6 @@
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -89,17 +88,17 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def allowing_traces(limit: int) -> AbstractContextManager[Any]:
-    """How many times `torch.compile` may trace one function."""
-    from torch._dynamo import config
+def unowned(tensor: Tensor) -> Tensor:
+    """The same memory, which this tensor does not keep from being used again."""
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        own.data_ptr(), own.device, own.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    return config.patch(recompile_limit=limit)
 
-
-def trace_limit_error() -> type[Exception]:
-    from torch._dynamo.exc import FailOnRecompileLimitHit
-
-    return FailOnRecompileLimitHit
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def has_global_hooks() -> bool:

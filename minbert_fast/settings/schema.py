@@ -79,7 +79,8 @@ class Settings(Recipe):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
     activation_checkpointing: bool = False
-    graph_replay: bool = False
+    graph_replay: bool | None = None
+    """By default on a GPU, for batches that are small enough to gain."""
     checkpoint_every: Annotated[int, Field(ge=0)] = 500
     """In steps, and after the last. 0 saves none."""
     keep_checkpoints: Count = 2

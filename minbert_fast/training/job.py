@@ -49,8 +49,8 @@ class Job:
 
     @property
     def may_split_batches(self) -> bool:
-        """DeepSpeed and a replayed graph each take a fixed number of micro-batches."""
-        return isinstance(self.setup, PlainSetup) and not self.config.settings.graph_replay
+        """DeepSpeed takes a fixed number of micro-batches."""
+        return isinstance(self.setup, PlainSetup)
 
     @property
     def splits_long_batches(self) -> bool:

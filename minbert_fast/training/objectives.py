@@ -96,12 +96,13 @@ class Supervised(Objective):
         terms = max(1, self.spec.terms(self.encoded, rows))
         key = self.name, terms, losses.key
         if self.weights is None:
-            return Fixed(key, losses.inputs, lambda *inputs: losses.compute(*inputs).sum() / terms)
+            return losses._replace(key=key, compute=lambda *x: losses.compute(*x).sum() / terms)
 
         def weighted(weights: Tensor, *inputs: Tensor) -> Tensor:
             return (weights * losses.compute(*inputs)).sum() / terms
 
-        return Fixed(key, (torch.from_numpy(self.weights[rows]), *losses.inputs), weighted)
+        inputs = torch.from_numpy(self.weights[rows]), *losses.inputs
+        return Fixed(key, inputs, weighted, losses.tokens)
 
     def _share(
         self, model: MultitaskModel, losses: Tensor, rows: np.ndarray, step_rows: np.ndarray

@@ -106,10 +106,17 @@ class Stepper:
         parts = share_out(rows, objective.lengths, count * self._micro_batches(objective, rows))
         shares: Sequence[Share] = [_Share(source, part, rows, step) for part in parts[rank::count]]
         if isinstance(objective, OfVectors) and len(parts) > 1:
-            torch.manual_seed(seed)  # Both passes must draw the same dropout.
+            self._seed(seed)  # Both passes must draw the same dropout.
             shares = self._cached(engine, objective, parts, source.loss_weight)
-        torch.manual_seed(seed)
+        self._seed(seed)
         return engine.step(shares, source.modules, lr)
+
+    def _seed(self, seed: int) -> None:
+        """`torch.manual_seed` notes a traceback for each kind of device that is not in use, which
+        takes a tenth of a replayed step."""
+        torch.default_generator.manual_seed(seed)
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
     def _micro_batches(self, objective: Objective, rows: np.ndarray) -> int:
         if self.splits_long_batches and not objective.compares_rows:

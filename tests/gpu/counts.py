@@ -27,6 +27,7 @@ from tests.gpu.pretend import CARD, H100, T4, Card, deepspeed_on
 from tests.training.jobs import Run
 
 ZERO_1 = {"zero_optimization.stage": 1}
+EAGER = {"minbert.graph_replay": False}
 
 
 class Count(NamedTuple):
@@ -80,12 +81,13 @@ def _as_one_of(count):
     return stack
 
 
-def of_bare_loop(is_ours, capability=H100, triton_problem=""):
+def of_bare_loop(is_ours, capability=H100, triton_problem="", graph_replay=None):
     """Under autocast, on a batch of SST's lengths."""
     setup, lengths = Setup("quick", CARD, torch.bfloat16), SST.batches(1)
     dtype = torch.bfloat16 if capability >= (8, 0) else torch.float16
     config = setup.model_config()
     bert = (steps.BertModel if is_ours else transformers.BertModel)(config).train()
+    bert.graph_replay = graph_replay
     with (
         Card(capability, computes=False).installed() as card,
         patch.object(backend, "_triton_problem", lambda device: triton_problem),
@@ -106,15 +108,15 @@ def main():
         rows = {
             "Stock transformers, in a bare loop": of_bare_loop(False),
             "Our `BertModel` and `FusedAdamW`, in that loop": of_bare_loop(True),
+            "The same without graph replay": of_bare_loop(True, graph_replay=False),
             "The same on a T4": of_bare_loop(True, T4),
             "The same on a T4 without Triton": of_bare_loop(True, T4, "no compiler"),
             "The trainer, on the plain engine": of_trainer(model, {}),
-            "The trainer, with graph replay": of_trainer(model, {"minbert.graph_replay": True}),
+            "The trainer, without graph replay": of_trainer(model, EAGER),
             "The trainer, on a T4": of_trainer(model, {}, T4),
             "The trainer, under ZeRO stage 1": of_trainer(model, ZERO_1),
-            "The trainer, as one of four ranks under ZeRO stage 1": of_trainer(
-                model, ZERO_1, ranks=4
-            ),
+            "The same, as one of four ranks": of_trainer(model, ZERO_1, ranks=4),
+            "The same, without graph replay": of_trainer(model, ZERO_1 | EAGER, ranks=4),
         }
     table = [("Step", "Launches", "Waits"), *((name, *count) for name, count in rows.items())]
     csv.writer(sys.stdout, lineterminator="\n").writerows(table)

@@ -64,8 +64,8 @@ def _names_card(device):
 class Card:
     """With `computes` off, Triton's kernels and the products give zeros. That serves for counts."""
 
-    def __init__(self, capability=H100, computes=True):
-        self.capability, self.computes = capability, computes
+    def __init__(self, capability=H100, computes=True, memory=80 << 30):
+        self.capability, self.computes, self.memory = capability, computes, memory
         self.launches, self.waits = Counter(), Counter()
         self.makes_on_card = False  # Where an operation's inputs do not tell.
         self.is_crossing = False
@@ -118,13 +118,16 @@ class Card:
             "is_current_stream_capturing": lambda: self.recording is not None,
             "synchronize": lambda *_: self.wait("synchronize"),
             "max_memory_allocated": lambda: 0,
+            "memory_reserved": lambda *_: 0,
+            "mem_get_info": lambda *_: (self.memory, self.memory),
+            "manual_seed_all": lambda seed: None,
             "get_rng_state": lambda *_: torch.get_rng_state(),
             "set_rng_state": lambda state, *_: torch.set_rng_state(state),
             "graph_pool_handle": object,
             "CUDAGraph": partial(_Graph, self),
             "graph": lambda graph, *_: graph.recorded(),
             **dict.fromkeys(("device", "device_of", "stream"), lambda _: nullcontext()),
-            **dict.fromkeys(("Stream", "current_stream"), lambda *_: stream),
+            **dict.fromkeys(("Stream", "current_stream", "default_stream"), lambda *_: stream),
         }
         yield from ((torch.cuda, name, value) for name, value in cuda.items())
         yield torch.accelerator, "current_stream", lambda *_: stream
@@ -137,6 +140,7 @@ class Card:
             lambda own, device_type, *a, **k: autocast(own, "cpu", *a, **k),
         )
         yield torch_internals, "is_dispatch_watched", lambda: False
+        yield torch_internals, "unowned", Tensor.detach
         yield backend, "triton_is_interpreted", lambda: False
         yield backend, "_triton_problem", lambda device: ""
         yield launcher.GridExecutor, "__call__", self._counted(launcher.GridExecutor.__call__)
@@ -260,7 +264,7 @@ class _Functions(TorchFunctionMode):
 
     def _backward(self, function, on_card, args, kwargs):
         """torch switches a mode off within the call that it handles, and here ours must stay on."""
-        real = torch.autograd._engine_run_backward
+        real = torch.autograd.graph._engine_run_backward
 
         def watched(*args, **kwargs):
             with self:

@@ -18,17 +18,22 @@ def bert_base(tmp_path_factory):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_the_plain_engine(bert_base, precision):
-    launches, waits = counts.of_trainer(bert_base, {"minbert.precision": precision})
+    launches, waits = counts.of_trainer(bert_base, counts.EAGER | {"minbert.precision": precision})
     assert 300 < launches <= 400 - SPARE and waits == 1
 
 
 def test_a_replayed_step_is_one_graph_and_its_copies(bert_base):
-    assert counts.of_trainer(bert_base, {"minbert.graph_replay": True}) == (5, 1)
+    assert counts.of_trainer(bert_base, {}) == (5, 1)
+
+
+def test_the_encoders_graphs_leave_few_launches(bert_base):
+    for launches, waits in counts.of_bare_loop(True), counts.of_trainer(bert_base, counts.ZERO_1):
+        assert launches < 150 and waits <= 1
 
 
 @pytest.mark.parametrize(("ranks", "precision"), [(1, "bf16"), (4, "bf16"), (4, "fp16")])
 def test_zero_1_with_layer_wise_rates(bert_base, ranks, precision):
-    settings = counts.ZERO_1 | {"minbert.precision": precision}
+    settings = counts.ZERO_1 | counts.EAGER | {"minbert.precision": precision}
     launches, waits = counts.of_trainer(bert_base, settings, ranks=ranks)
     assert 300 < launches <= 650 - SPARE and 1 <= waits <= 2
 
@@ -37,7 +42,7 @@ def test_zero_1_with_layer_wise_rates(bert_base, ranks, precision):
 def test_no_card_gets_more_launches_than_stock(capability):
     stock = counts.of_bare_loop(False, capability)
     for triton_problem in ("", "Triton finds no C compiler"):
-        ours = counts.of_bare_loop(True, capability, triton_problem)
+        ours = counts.of_bare_loop(True, capability, triton_problem, graph_replay=False)
         assert ours.launches < 0.75 * stock.launches and ours.waits == 0
 
 

@@ -28,7 +28,9 @@ def kernels(request, monkeypatch):
 
 def pair(family="bert", **config):
     stock = randomised(transformers.AutoModel.from_config(tiny_config(family, **config))).eval()
-    return accelerate(copy.deepcopy(stock)).cuda(), stock
+    ours = accelerate(copy.deepcopy(stock)).cuda()
+    ours.graph_replay = False  # test_replays.py holds the graphs to these passes.
+    return ours, stock
 
 
 def results(model, dtype=None, create_graph=False):

@@ -10,7 +10,7 @@ import torch
 from minbert_fast import Predictor
 from minbert_fast.errors import FallbackWarning, InputError
 from minbert_fast.model.multitask import MultitaskModel
-from minbert_fast.training.engines import replay
+from minbert_fast.ops import recording
 from tests import needs
 from tests.gpu.pretend import T4, deepspeed_on
 from tests.training.conftest import no_page, run  # noqa: F401
@@ -23,6 +23,7 @@ from tests.updates import assert_same_updates
 FEW = {task: {"max_train_examples": 4, "max_dev_examples": 2} for task in ("sst", "quora", "sts")}
 BRIEF = EXACT | {"train_batch_size": 2, "minbert.layers": 1, "minbert.tasks": FEW}
 REPLAYED = {"minbert.graph_replay": True}
+EAGER = {"minbert.graph_replay": False}
 FP16 = {"minbert.precision": "fp16"}
 
 
@@ -51,8 +52,9 @@ def assert_follows_fp32(run):  # noqa: F811
 @pytest.mark.parametrize(
     "settings",
     [
+        EAGER,
         {},
-        REPLAYED,
+        {"gradient_accumulation_steps": 2},
         REPLAYED
         | with_heads(
             sst={"pooling": "pooler", "loss": "ordinal", "loss_weight": 0.5},
@@ -61,7 +63,7 @@ def assert_follows_fp32(run):  # noqa: F811
         ),
         REPLAYED | {"minbert.stages": [{"trainable": ["heads.*"]}, {"tasks": ["sst"]}]},
     ],
-    ids=["eager", "replayed", "replayed bi-encoders", "replayed stages"],
+    ids=["eager", "replayed", "replayed encoder", "replayed bi-encoders", "replayed stages"],
 )
 @pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
 def test_the_plain_engine_gives_plain_pytorchs_result(on_gpu, brief, settings):
@@ -84,14 +86,12 @@ def test_a_replayed_run_resumes_exactly(on_gpu, brief):
     [
         ({"minbert.optimizer": "torch"}, "only the encoder, because the optimizer"),
         ({"minbert.proximal_radius": 0.05}, "only the encoder, because proximal_radius"),
-        (with_heads(quora={"ranking_weight": 1}), "no effect on a step with a ranking loss"),
-        ({}, "no effect beyond the first 1 shapes"),
+        (with_heads(quora={"ranking_weight": 1}), "only the encoder, because .* a ranking loss"),
+        ({}, "only the encoder, because 1 shapes"),
     ],
 )
 def test_a_step_that_no_graph_can_hold_says_so(pretend, brief, monkeypatch, settings, cause):
-    monkeypatch.setattr(replay, "_MOST_GRAPHS", 1 if "shapes" in cause else 9)
-    # The encoder's own graphs come from torch.compile, which a pretend card cannot run.
-    monkeypatch.setattr("minbert_fast.encoder.graphs._eager_reason", lambda *_: "of the pretence")
+    monkeypatch.setattr(recording, "MOST_GRAPHS", 1 if "shapes" in cause else 9)
     with pretend().installed(), pytest.warns(FallbackWarning, match=cause):
         done = brief.but(REPLAYED | settings | {"minbert.max_steps": 3}).train()
     assert_trains_as_plain_pytorch(done)
@@ -173,7 +173,7 @@ def test_with_offload_the_first_line_names_the_hosts_optimizer(zero_on_gpu, brie
 def test_the_automatic_recipe_gives_the_same_model_when_replayed(brief, on_gpu, weights):
     settings = with_heads(sst={"class_weights": weights}) | {"minbert.precision": "fp32"}
     with on_gpu():
-        eager = replace(brief, is_fixed=False).but(settings, "eager").train()
+        eager = replace(brief, is_fixed=False).but(settings | EAGER, "eager").train()
         replayed = eager.but(REPLAYED, "replayed").train()
     assert replayed.metrics["train"]["device"] == "cuda"
     assert replayed.logged("loss") == pytest.approx(eager.logged("loss"), rel=1e-3)

@@ -120,10 +120,9 @@ def test_a_bad_flag_gets_one_line(run, command, flag, cause):
     assert not run.output.exists()
 
 
-@pytest.mark.parametrize("other", ["zero_optimization.stage=3", "gradient_accumulation_steps=2"])
-def test_graph_replay_refuses_what_would_break_it(command, other):
-    refusal = command("--set=minbert.graph_replay=true", f"--set={other}")
-    assert_refused(refusal, "graph_replay needs ZeRO stage 0 to 2 and no gradient accumulation")
+def test_graph_replay_refuses_zero_stage_3(command):
+    refusal = command("--set=minbert.graph_replay=true", "--set=zero_optimization.stage=3")
+    assert_refused(refusal, "graph_replay needs ZeRO stage 0 to 2")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU replays them")
@@ -133,8 +132,14 @@ def test_graph_replay_on_a_cpu_warns_and_trains(run):
 
 
 @pytest.mark.gpu
-def test_graph_replay_trains_the_same(run):
-    assert_trains_as_plain_pytorch(run.but(EXACT | {"minbert.graph_replay": True}).train())
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.filterwarnings("error::minbert_fast.errors.FallbackWarning")
+def test_graph_replay_trains_the_same(run, stage, accumulation):
+    settings = {"zero_optimization.stage": stage, "gradient_accumulation_steps": accumulation}
+    assert_trains_as_plain_pytorch(
+        run.but(EXACT | settings | {"minbert.graph_replay": True}).train()
+    )
 
 
 def test_a_missing_apex_gets_one_line(command, monkeypatch):

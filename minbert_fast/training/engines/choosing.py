@@ -28,10 +28,10 @@ def configure(
     """`settled_precision` is what "auto" stands for, where that is already decided."""
     is_plain = ranks.count == 1 and not needs_deepspeed and _is_plain(config.deepspeed)
     stage = 0 if is_plain else _zero_stage(config)
-    if config.settings.graph_replay and (stage == 3 or config.accumulation > 1):
+    if config.settings.graph_replay and stage == 3:
         raise InputError(
-            "minbert.graph_replay needs ZeRO stage 0 to 2 and no gradient accumulation: a graph "
-            "reads its weights from fixed addresses, and overwrites its last gradients"
+            "minbert.graph_replay needs ZeRO stage 0 to 2, as a graph reads its weights from fixed "
+            "addresses"
         )
     fp16_runs = ranks.device.type == "cuda" and (is_plain or stage > 0)
     precision = _precision(config, ranks.device, fp16_runs, settled_precision)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minbert_fast.encoder import graphs
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import gradient_norms
 from minbert_fast.optim import kernels
@@ -132,6 +133,7 @@ class PlainEngine(Engine):
         self._words.sparse = False
         if self._replayer:
             self._replayer.close()
+        graphs.release(self._model.bert)
         self._model.zero_grad()
         if self._writer:
             self._writer.close()

@@ -1,25 +1,26 @@
 """Replays a whole step as one CUDA graph: both passes, the norm, the clip and AdamW."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from minbert_fast.encoder.graphs import kernel_reason
+from minbert_fast.encoder import graphs
 from minbert_fast.errors import warn_fallback
 from minbert_fast.families import view
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.ops.recording import Recorder
 from minbert_fast.optim import tables
 from minbert_fast.optim.adamw import FusedAdamW
-from minbert_fast.optim.update import Coefficients, Update
+from minbert_fast.optim.update import Coefficients, Update, count_steps
 from minbert_fast.training.engines import optimizing
 from minbert_fast.training.engines.engine import PRECISIONS, Setup, Share, Terms
 from minbert_fast.training.engines.state import state_of
-
-_MOST_GRAPHS = 256  # Each takes memory, and time to record.
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,12 @@ class Replayer:
     def __init__(self, model: MultitaskModel, optimizer: FusedAdamW, setup: Setup) -> None:
         self._model, self._optimizer, self._setup = model, optimizer, setup
         self._device = model.device
-        # As torch.compile records the encoder's graphs, it frees cuBLAS's memory, which ours use.
-        model.bert.graph_replay = False
         self._graphs: dict[Hashable, _Graph] = {}
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
+        self._recorder = Recorder(self._device)
+        self._is_asked_for = bool(graphs.setting(model.bert))
+        self._most_tokens = graphs.most_tokens(
+            model.bert, self._device, PRECISIONS[setup.precision]
+        )
         # The loss scale, and then each group's coefficients.
         size = 1 + len(optimizer.param_groups) * len(Coefficients._fields)
         self._numbers = torch.ones(size, dtype=torch.float32, device=self._device)
@@ -52,40 +55,39 @@ class Replayer:
     def if_possible(
         cls, model: MultitaskModel, optimizer: torch.optim.Optimizer, terms: Terms, setup: Setup
     ) -> Self | None:
-        if not getattr(model.bert, "graph_replay", False) or view(model.bert).recomputes:
+        if model.stock_reason or view(model.bert).recomputes:
+            return None  # The encoder says why.
+        if not graphs.is_on(model.bert, model.device, PRECISIONS[setup.precision]):
             return None
-        if kernel_reason(model.device, PRECISIONS[setup.precision]):
-            return None  # As for activation checkpointing, the encoder says why.
         if not isinstance(optimizer, FusedAdamW):
-            reason = "the optimizer is not FusedAdamW"
+            _warn_if_asked_for(model, "the optimizer is not FusedAdamW")
         elif terms.proximal_radius:
-            reason = "proximal_radius is set"
+            _warn_if_asked_for(model, "proximal_radius is set")
         else:
             return cls(model, optimizer, setup)
-        warn_fallback(f"graph_replay replays only the encoder, because {reason}")
         return None
 
     def close(self) -> None:
         self._graphs.clear()
-        self._model.bert.graph_replay = True
 
     def step(
         self, shares: Sequence[Share], modules: set[str], loss_scale: float
     ) -> tuple[float, float] | None:
-        """The loss and the gradient's norm; or None, after a warning, if no graph can hold it."""
+        """The loss and the gradient's norm; or None if no graph holds the whole step."""
         fixed = shares[0].fixed_loss(self._model)
         if fixed is None:
-            warn_fallback(
-                "graph_replay has no effect on a step with a ranking loss, a head on tokens, "
-                "masked words, retrieval, reranking, or a head or a loss of your own"
+            _warn_if_asked_for(
+                self._model,
+                "a step has several micro-batches, a ranking loss, a head on tokens, masked words, "
+                "retrieval, reranking, or a head or a loss of your own",
             )
+            return None
+        if fixed.tokens > self._most_tokens and not self._is_asked_for:
             return None
         key = fixed.key, *(each.shape for each in fixed.inputs)
         if key not in self._graphs:
-            if len(self._graphs) == _MOST_GRAPHS:
-                warn_fallback(
-                    f"graph_replay has no effect beyond the first {_MOST_GRAPHS} shapes of batch"
-                )
+            if reason := self._recorder.full_reason(spares_memory=not self._is_asked_for):
+                warn_fallback(f"graph_replay replays only the encoder, because {reason}")
                 return None
             self._graphs[key] = self._record(fixed, modules)
         graph = self._graphs[key]
@@ -93,11 +95,13 @@ class Replayer:
             place.copy_(given, non_blocking=True)
         self._numbers.copy_(self._numbers_for(graph, loss_scale), non_blocking=True)
         graph.recording.replay()
-        loss, norm = graph.loss_and_norm.cpu()  # The step's one wait.
-        if norm.isfinite():
-            torch._foreach_add_(graph.counts, 1)
-            torch.autograd.graph.increment_version(graph.params)
-        return float(loss), float(norm)
+        # While the card works.
+        count_steps(graph.counts, 1)
+        torch.autograd.graph.increment_version(graph.params)
+        loss, norm = graph.loss_and_norm.tolist()  # The step's one wait.
+        if not math.isfinite(norm):
+            count_steps(graph.counts, -1)
+        return loss, norm
 
     def _numbers_for(self, graph: _Graph, loss_scale: float) -> Tensor:
         numbers = [loss_scale]
@@ -111,16 +115,9 @@ class Replayer:
         # While it is all zeros, AdamW's kernel moves nothing.
         rows = sum(len(group["params"]) for group in self._optimizer.param_groups)
         table = torch.zeros(rows, tables.COLUMNS, dtype=torch.int64, device=self._device)
-        recording, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        # The first replay must draw the dropout that this step's seed gives.
-        with torch.random.fork_rng([self._device]):
-            # A rehearsal compiles the kernels and creates the moments, which no graph may do.
-            self._stream.wait_stream(usual)
-            with torch.cuda.stream(self._stream):
-                self._launch(fixed, inputs, table, modules)
-            usual.wait_stream(self._stream)
-            with torch.cuda.graph(recording, self._pool, self._stream):
-                loss_and_norm, groups, updates = self._launch(fixed, inputs, table, modules)
+        launch = partial(self._launch, fixed, inputs, table, modules)
+        with self._recorder.rehearsed(launch):  # That also creates the moments.
+            recording, (loss_and_norm, groups, updates) = self._recorder.record(launch)
         # Only now are the gradients' addresses known.
         table[: len(updates)].copy_(tables.describe(updates, groups))
         counts = [update.state["step"] for update in updates]
@@ -151,3 +148,8 @@ class Replayer:
         scale.masked_fill_(~norm.isfinite(), torch.nan)
         tables.launch(updates, table, coefficients, scale.float(), skips_nan=True)
         return torch.stack([loss, norm]), groups, updates
+
+
+def _warn_if_asked_for(model: MultitaskModel, reason: str) -> None:
+    if graphs.setting(model.bert):
+        warn_fallback(f"graph_replay replays only the encoder, because {reason}")

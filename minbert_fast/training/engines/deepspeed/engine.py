@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minbert_fast.encoder import graphs
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import gradient_norms
@@ -101,6 +102,7 @@ class DeepSpeedEngine(Engine):
         for name, buffer in buffers.items():
             if name.endswith("inv_freq"):
                 borrowed.bert.get_buffer(name).data = buffer
+        self._engine.train()
         self._engine.global_samples = terms.steps.start * terms.batch_size
         # At the lowest scale it would raise a bare Exception, before the trainer's own limit.
         internals.loss_scale_state(self._engine).update(raise_error_at_min_scale=False)
@@ -116,7 +118,8 @@ class DeepSpeedEngine(Engine):
         words.sparse = self._reduces_nothing and ranks.device.type == "cpu"
 
     def step(self, shares: Sequence[Share], modules: set[str], lr: float) -> StepResult:
-        self._engine.train()
+        if not self._engine.module.training:  # Setting it walks every module.
+            self._engine.train()
         # DeepSpeed averages over micro-batches, and its own step over ranks. Shares must add up.
         factor = len(shares) * (1 if self._short else self._ranks.count)
         losses = []
@@ -197,6 +200,7 @@ class DeepSpeedEngine(Engine):
         self._loan.repay(self.state.whole(self.state.weights()))
 
     def close(self) -> None:
+        graphs.release(self._loan.borrowed.bert)
         with self.connection:
             self._engine.destroy()
 
