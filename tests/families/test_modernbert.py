@@ -5,6 +5,7 @@ import torch
 from transformers.models.modernbert import modeling_modernbert
 
 from minbert_fast import FallbackWarning, accelerate
+from minbert_fast.encoder import structure
 from minbert_fast.families import FAMILIES
 from minbert_fast.ops import _recomputed
 from tests.encoder.pairs import TOLERANCE, assert_agree, results
@@ -84,3 +85,10 @@ def test_a_long_batch_has_a_second_derivative(monkeypatch):
 
     monkeypatch.setattr(_recomputed, "_FEWEST_TOKENS", 1)
     torch.testing.assert_close(*map(second, pair(FAMILY, attn_implementation="eager")), **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["ModernBertRotaryEmbedding", "ModernBertMLP"])
+def test_no_grad_is_harmless_only_around_the_angles(name, monkeypatch):
+    kind = getattr(modeling_modernbert, name)
+    monkeypatch.setattr(kind, "forward", torch.no_grad()(kind.forward))
+    assert structure.is_shipped(kind) == ("Rotary" in name)

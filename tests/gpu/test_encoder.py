@@ -15,6 +15,7 @@ from tests.gpu.pretend import T4
 from tests.models import randomised, tiny_config
 from tests.ops.test_attention import check as check_attention
 
+pytestmark = pytest.mark.filterwarnings("error:.*padded computation")
 LENGTHS = torch.tensor([9, 1, 17])
 
 
