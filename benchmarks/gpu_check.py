@@ -48,19 +48,24 @@ def parts(folder: Path) -> list[Part]:
         "--parallel && cmake --install build/in-place --prefix ."
     )
     is_installed = (ROOT / ".venv" / ".installed").exists()
+    # Within one of torch's cached blocks, the sanitizer would not see an overrun.
+    uncached = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"
     sanitizer = "compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"
     return [
         Part("one case of each kernel", [*ours, "kernels"]),
         Part("the trainer's updates against stock's", [*ours, "steps"]),
         timing("the trainer's speed against stock", "the plain engine", "transformers"),
         timing(
-            "attention's speed", "attention, forward + ", "SDPA", "torch varlen (it has no dropout)"
+            "attention's speed",
+            "attention, both passes",
+            "SDPA",
+            "torch varlen (it has no dropout)",
         ),
-        timing("each kernel's speed", "forward + backward", "torch eager"),
+        timing("each kernel's speed", "both passes replayed", "torch eager"),
         timing("AdamW's speed", "AdamW", "torch fused AdamW"),
         *([] if is_installed else [Part("building the libraries", ["sh", "-c", build], "cmake")]),
         *map(tests, ("gpu", "optim", "encoder", "ops", "training", "bench")),
-        Part("memory errors", [*sanitizer, *ours, "kernels"], sanitizer[0]),
+        Part("memory errors", [*uncached, *sanitizer, *ours, "kernels"], sanitizer[0]),
         timing(
             "the trainer's speed against compiled stock",
             "the plain engine",

@@ -1,5 +1,6 @@
 """How the package tells users about their input, and about leaving the fast path."""
 
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,11 @@ class TruncationWarning(UserWarning):
 def warn_fallback(message: str) -> None:
     """Warns once a process for each message, as these fire in every layer of every step."""
     warnings.warn(f"minbert_fast: {message}", FallbackWarning, stacklevel=3)
+
+
+@cache
+def log_once(message: str) -> None:
+    logging.getLogger("minbert_fast").warning(f"minbert_fast: {message}")
 
 
 def first_line(error: BaseException) -> str:

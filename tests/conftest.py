@@ -41,11 +41,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_start(monkeypatch):
-    from minbert_fast.errors import warn_fallback
+    from minbert_fast.errors import log_once, warn_fallback
 
     monkeypatch.delenv("MINBERT_BACKEND", raising=False)
     monkeypatch.delenv("MINBERT_CPU_ISA", raising=False)
     warn_fallback.cache_clear()
+    log_once.cache_clear()
     torch.manual_seed(0)
 
 

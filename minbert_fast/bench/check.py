@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from minbert_fast.bench import engine
 from minbert_fast.bench.case import Setup
-from minbert_fast.bench.forms import Kernel, active_kernels
+from minbert_fast.bench.forms import Kernel, active_kernels, attention
 from minbert_fast.bench.lengths import Workload
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.ops import backend, int8
@@ -41,11 +41,14 @@ def check() -> Iterator[Verdict]:
     for dtype in dict.fromkeys([torch.float32, native.dtype, *([torch.float16] if on_gpu else [])]):
         setup = replace(native, dtype=dtype)
         choice = backend.choose(setup.device, dtype)
-        for name, describe in active_kernels(setup).items():
+        cases = [(name, describe, _LENGTHS) for name, describe in active_kernels(setup).items()]
+        if on_gpu:  # They take a larger tile there.
+            cases.append(("attention on long texts", attention, [1, 130, 257]))
+        for name, describe, lengths in cases:
             has_our_masks = not name.startswith("attention") or backend.has_attention_kernel(
                 choice.name, setup.device
             )
-            kernel = describe(setup, _LENGTHS, 0.1 if has_our_masks else 0.0)
+            kernel = describe(setup, lengths, 0.1 if has_our_masks else 0.0)
             yield _compare(name, dtype, choice, partial(_both_passes, kernel, setup))
         choice = backend.choose_optimizer(setup.device, dtype)
         yield _compare("AdamW", dtype, choice, partial(_adamw_updates, setup))

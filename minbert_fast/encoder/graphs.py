@@ -15,7 +15,7 @@ from minbert_fast.encoder import packed
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.encoder.replays import Call, Replays
 from minbert_fast.encoder.snapshot import Snapshot
-from minbert_fast.errors import warn_fallback
+from minbert_fast.errors import log_once, warn_fallback
 from minbert_fast.families.views import Encoder
 from minbert_fast.ops import backend, modes, torch_internals
 from minbert_fast.ops.recording import card_bytes
@@ -48,7 +48,7 @@ def pass_over(encoder: Encoder, reason: str) -> None:
     """For a call that no graph can hold."""
     words = encoder.words.weight
     if not torch.compiler.is_compiling() and is_on(encoder.module, words.device, words.dtype):
-        warn_of_no_effect(reason)
+        say(encoder.module, f"has no effect, because {reason}")
 
 
 def setting(model: nn.Module) -> bool | None:
@@ -68,12 +68,13 @@ def is_on(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
     else:
         return True
     if setting(model):
-        warn_of_no_effect(reason)
+        say(model, f"has no effect, because {reason}")
     return False
 
 
-def warn_of_no_effect(reason: str) -> None:
-    warn_fallback(f"graph_replay has no effect, because {reason}")
+def say(model: nn.Module, what: str) -> None:
+    """A warning only if graphs were asked for, as a program may turn those into errors."""
+    (warn_fallback if setting(model) else log_once)(f"graph_replay {what}")
 
 
 def most_tokens(model: Any, device: torch.device, dtype: torch.dtype) -> int:
@@ -98,7 +99,7 @@ def _replayed(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None) -> Te
     if not tokens.packing.tokens or encoder.layers[0].is_int8:
         return None
     if reason := _call_reason(encoder, tokens) or (snapshot := Snapshot(encoder)).unfit_reason:
-        warn_of_no_effect(reason)
+        say(model, f"has no effect, because {reason}")
         return None
     kept = _kept.get(model)
     if kept is None or kept.memory != snapshot.memory:
@@ -106,13 +107,13 @@ def _replayed(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None) -> Te
         limit = most_tokens(model, device, dtype)
         kept = _kept[model] = _Kept(Replays(device), snapshot.memory, limit, moves)
     if kept.moves > _MOST_MOVES:
-        warn_of_no_effect("the weights keep moving in memory")
+        say(model, "has no effect, because the weights keep moving in memory")
         return None
     if not setting(model) and tokens.packing.tokens > kept.most_tokens:
         return None
     call, recorder = Call(snapshot, tokens, rows), kept.replays.recorder
     if call not in kept.replays and (reason := recorder.full_reason(not setting(model))):
-        warn_of_no_effect(reason)
+        say(model, f"has no effect, because {reason}")
         return None
     return kept.replays.encode(call)
 

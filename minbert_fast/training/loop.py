@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.data.examples import Examples
+from minbert_fast.encoder import graphs
 from minbert_fast.errors import InputError, option
 from minbert_fast.kinds import metrics
 from minbert_fast.model.multitask import ENCODER, module_of
@@ -21,7 +22,7 @@ from minbert_fast.progress import Bar, Display
 from minbert_fast.report.scores import all_scores
 from minbert_fast.storing import writing
 from minbert_fast.training.best import BestPoint
-from minbert_fast.training.engines.engine import Engine
+from minbert_fast.training.engines.engine import PRECISIONS, Engine
 from minbert_fast.training.job import Job
 from minbert_fast.training.plan import StagePlan
 from minbert_fast.training.ranks import is_lost_contact
@@ -155,11 +156,23 @@ class Trainer:
             f"{self.settings.model}, {self.total_steps} steps of {job.config.batch_size} on "
             f"{job.ranks.count} {job.ranks.device.type} rank(s), {job.setup}, {precision}; "
             f"back end: {job.kernels.name} ({job.kernels.detail}); optimizer: {optimizer}"
+            + ("; graph replay" if self._replays else "")
         )
         if job.precision_reason:
             self.display.say(job.precision_reason)
         if self.resumed_from:
             self.display.say(f"Resuming after step {self.resumed_from}")
+
+    @property
+    def _replays(self) -> bool:
+        job = self.job
+        if (
+            job.model.stock_reason
+            or job.setup.zero_stage == 3
+            or self.settings.activation_checkpointing
+        ):
+            return False
+        return graphs.is_on(job.model.bert, job.ranks.device, PRECISIONS[job.setup.precision])
 
     def _train_stage(self, engine: Engine, plan: StagePlan, bar: Bar) -> None:
         progress, checkpoint_every = self.progress, self.settings.checkpoint_every

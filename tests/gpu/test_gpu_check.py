@@ -30,7 +30,14 @@ def ran(folder):
 
 def test_the_order_is_by_value(tmp_path):
     commands = [" ".join(map(str, each.command)) for each in SCRIPT["parts"](tmp_path)]
-    wanted = "bench kernels", "bench steps", "plain engine", "attention", "backward", "-m gpu"
+    wanted = (
+        "bench kernels",
+        "bench steps",
+        "plain engine",
+        "attention",
+        "passes replayed",
+        "-m gpu",
+    )
     firsts = [next(i for i, command in enumerate(commands) if x in command) for x in wanted]
     assert firsts[0] == 0 and firsts == sorted(set(firsts))
 

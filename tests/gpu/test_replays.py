@@ -241,11 +241,19 @@ def with_moving_weights(model):
     ],
     ids=["hidden states", "padding", "checkpoint", "LoRA", "moving", "shapes"],
 )
-def test_a_call_that_no_graph_holds_says_so(on_gpu, monkeypatch, program, cause):
+def test_a_call_that_no_graph_holds_says_so(on_gpu, monkeypatch, caplog, program, cause):
     monkeypatch.setattr(recording, "MOST_GRAPHS", 1)
     monkeypatch.setattr(graphs, "_MOST_MOVES", 1)
-    with on_gpu(), pytest.warns(FallbackWarning, match=f"no effect, because .*{cause}"):
+    with on_gpu():
         program(pair()[0])
+    assert "graph_replay has no effect" in caplog.text and cause in caplog.text
+
+
+def test_that_is_a_warning_if_graphs_were_asked_for(on_gpu):
+    with on_gpu(), pytest.warns(FallbackWarning, match="no effect, because .* hidden states"):
+        model = pair()[0]
+        model.graph_replay = True
+        states(model, SHORT, output_hidden_states=True)
 
 
 @pytest.mark.slow
@@ -260,13 +268,13 @@ def test_by_default_only_batches_that_are_small_for_the_card_are_replayed(preten
 
 
 @pytest.mark.slow
-def test_by_default_graphs_take_little_of_the_card(pretend):
+def test_by_default_graphs_take_little_of_the_card(pretend, caplog):
     with pretend().installed() as card, pytest.MonkeyPatch.context() as monkeypatch:
         model, reserved = pair()[0], iter(range(0, card.memory, card.memory // 8))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: next(reserved))
         loss(model, SHORT)
-        with pytest.warns(FallbackWarning, match="a quarter of the GPU's memory"):
-            loss(model, LONGER)
+        loss(model, LONGER)
+    assert "a quarter of the GPU's memory" in caplog.text
 
 
 def test_a_cpu_says_that_it_replays_nothing_only_if_asked():
@@ -324,9 +332,10 @@ def test_under_ddp(recorded):
 
 
 @pytest.mark.gpu
-def test_another_stream_gets_no_graph():
-    with torch.cuda.stream(torch.cuda.Stream()), pytest.warns(FallbackWarning, match="stream"):
+def test_another_stream_gets_no_graph(recorded, caplog):
+    with torch.cuda.stream(torch.cuda.Stream()):
         assert_alike(pair(), accumulate)
+    assert not recorded and "not on the default stream" in caplog.text
 
 
 @pytest.mark.gpu

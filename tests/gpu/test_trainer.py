@@ -166,6 +166,7 @@ def test_with_offload_the_first_line_names_the_hosts_optimizer(zero_on_gpu, brie
         done = brief.but({"zero_optimization": zero, "minbert.max_steps": 2}).train()
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "optimizer:" in line]
     assert "back end: triton" in line and "optimizer: FusedAdamW (cpu: " in line
+    assert line.endswith("; graph replay")
     assert_trains_as_plain_pytorch(done)
 
 

@@ -41,6 +41,10 @@ def launch_attention(dtype, head_size, dropout):
     for distances in [Distances(), *others]:
         attention.forward(qkv, *batch, distances, out, stats)
         attention.backward(out, qkv, out, stats, *batch, distances, qkv, bias)
+    if head_size == 64 and dtype != torch.float32:  # Long sequences take a larger tile.
+        qkv, out, batch = qkv.repeat(2, 1, 1, 1), out.repeat(2, 1, 1), (*batch, Distances())
+        attention.forward(qkv, *batch, out, stats)
+        attention.backward(out, qkv, out, stats, *batch, qkv, bias)
 
 
 def launch_rotary(dtype):

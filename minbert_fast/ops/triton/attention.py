@@ -105,7 +105,7 @@ def _launch(
         WIDTH=max(32, power_of_two(head_size)),
         num_warps=4,
         num_stages=1,  # With two, the backward pass takes twice as long.
-        **({} if distances.bias is None else NO_SPILLS),
+        **NO_SPILLS,
     )
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import Pointer, Scalar, launch, parts
+from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch, parts
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,
@@ -54,6 +54,7 @@ def backward(
     scalars = *x.shape, eps, *dropout_arguments(rate, seed)
     # A program goes through its chunk tile by tile, and waits for memory in each.
     options = tiling(x.shape[1], elements=4096)
+    options |= NO_SPILLS if options["ROWS"] > 1 else {}  # A wider row has too many threads.
     launch(_backward, sums.shape[0], *tensors, *scalars, CHUNK=CHUNK_ROWS, **options)
 
 

@@ -87,7 +87,7 @@ class Replayer:
         key = fixed.key, *(each.shape for each in fixed.inputs)
         if key not in self._graphs:
             if reason := self._recorder.full_reason(spares_memory=not self._is_asked_for):
-                warn_fallback(f"graph_replay replays only the encoder, because {reason}")
+                graphs.say(self._model.bert, f"replays only the encoder, because {reason}")
                 return None
             self._graphs[key] = self._record(fixed, modules)
         graph = self._graphs[key]
