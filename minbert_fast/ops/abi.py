@@ -1,6 +1,7 @@
 """Mirrors the types and functions that the libraries of `csrc/` export."""
 
 import ctypes
+import struct
 from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
@@ -110,6 +111,7 @@ AdamWTensor = _struct(
     inv_sqrt_bias2=c_float,
     eps=c_float,
 )
+ADAMW_TENSOR = struct.Struct("PiPi4Pq8f")  # The same, which this fills several times as fast.
 
 # Each function's result, and then its arguments. No library has them all.
 SIGNATURES: dict[str, tuple[Any, ...]] = {

@@ -29,6 +29,8 @@ class Notes:
 
     def split(self, gradients: Iterable[Tensor]) -> tuple[float, list[Tensor]]:
         """The sum of squares of those that are as a product wrote them, and the others."""
+        if not self.by_storage:  # As on a GPU.
+            return 0.0, list(gradients)
         sharers = defaultdict(list)  # Q's, K's and V's gradients are parts of one product.
         for grad in gradients:
             sharers[None if grad.is_sparse else grad.untyped_storage()].append(grad)

@@ -130,9 +130,9 @@ def _table(updates: Sequence[Update]) -> Any:
     rows, codes = [], abi.DTYPE_CODES
     for update, coefficients in zip(updates, coefficients_of(updates), strict=True):
         param, grad, *rest = update.addresses()
-        arrays = (param, codes[update.param.dtype]), (grad, codes[update.grad.dtype])
-        rows.append((*arrays, *rest, update.param.numel(), *coefficients))
-    return (abi.AdamWTensor * len(rows))(*rows)
+        arrays = param, codes[update.param.dtype], grad, codes[update.grad.dtype]
+        rows.append(abi.ADAMW_TENSOR.pack(*arrays, *rest, update.param.numel(), *coefficients))
+    return (abi.AdamWTensor * len(rows)).from_buffer_copy(b"".join(rows))
 
 
 def _launch_cuda(table: Any, grad_scale: Tensor | float, device: torch.device) -> None:
