@@ -160,12 +160,12 @@ def _check_triton(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
         raise native.Unavailable("this GPU has no bf16; use fp16")
     if problem := _triton_problem(device):
         raise native.Unavailable(problem)
-    architecture = "sm_{}{}".format(*_capability(device))
+    architecture = "sm_{}{}".format(*capability(device))
     return f"{architecture}, with torch's attention" if is_old else architecture
 
 
 def _is_before_ampere(device: torch.device) -> bool:
-    return device.type == "cuda" and _capability(device) < (8, 0)
+    return device.type == "cuda" and capability(device) < (8, 0)
 
 
 def _check_cuda(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str:
@@ -186,7 +186,7 @@ _CHECKS = {CPU: _check_cpu, TRITON: _check_triton, CUDA: _check_cuda}
 
 
 @cache
-def _capability(device: torch.device) -> tuple[int, int]:
+def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 

@@ -189,7 +189,7 @@ def deepspeed_on(card):
 
 
 def _forget():
-    for cached in (backend._capability, cards._problem, warn_fallback):
+    for cached in (backend.capability, cards._problem, warn_fallback):
         cached.cache_clear()
 
 

@@ -111,6 +111,7 @@ def main(architecture):
             print(json.dumps({"kernel": name, "grid": grid, **case, **resources(kernel)}))
 
     JITFunction.run = compile_only
+    attention._takes_large_tiles = lambda device: architecture == 90
     # Before Ampere there is no bf16, and attention is torch's.
     dtypes = [each for each in DTYPES if architecture >= 80 or each != torch.bfloat16]
     head_sizes = HEAD_SIZES if architecture >= 80 else ()

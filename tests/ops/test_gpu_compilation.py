@@ -43,7 +43,7 @@ def test_every_kernel_compiles_within_shared_memory(compiled, architecture):
 
 def test_nothing_spills_at_bert_bases_sizes(compiled, architecture):
     kernels = [each for each in compiled[architecture] if each["size"] in (64, 768)]
-    assert sum(each["size"] == 64 for each in kernels) == (50 if architecture >= 80 else 0)
+    assert sum(each["size"] == 64 for each in kernels) == {75: 0, 80: 42, 90: 50}[architecture]
     assert not [each for each in kernels if each["spilled"]]
 
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minbert_fast.ops import backend
 from minbert_fast.ops.distances import Distances
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
 from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch, parts, power_of_two
@@ -72,7 +73,12 @@ def _tile(qkv: Tensor, offsets: Tensor, distances: Distances) -> int:
         return 16
     is_long = qkv.shape[0] >= _LONG * (offsets.shape[0] - 1)
     has_registers = qkv.shape[3] <= 64 and distances.bias is None
-    return 64 if is_long and has_registers else 32
+    return 64 if is_long and has_registers and _takes_large_tiles(qkv.device) else 32
+
+
+def _takes_large_tiles(device: torch.device) -> bool:
+    """Hopper's products read shared memory. Other cards' read registers, which would run out."""
+    return device.type != "cuda" or backend.capability(device)[0] == 9
 
 
 def _launch(
@@ -221,8 +227,10 @@ def _backward(
             scores = score(q, k, queries, own, length, scale, window, Bias, middle)
             weights = tl.exp(scores - peak[:, None]) * inv_total[:, None]
             kept = drop(weights, rows[:, None], own[None, :], Seed, threshold, keep_scale)
-            grad_scores = kept * dot(grad, tl.trans(v)) - weights * deltas[:, None]
             grad_v += dot(tl.trans(kept.to(q.dtype)), grad)
+            grad_kept = dot(grad, tl.trans(v))
+            grad_kept = drop(grad_kept, rows[:, None], own[None, :], Seed, threshold, keep_scale)
+            grad_scores = weights * (grad_kept - deltas[:, None])
             grad_k += dot(tl.trans(grad_scores.to(q.dtype)), q)
         store_tile(GradQ + hidden, 3 * hidden, own, length, size, grad_k * scale)
         store_tile(GradQ + 2 * hidden, 3 * hidden, own, length, size, grad_v)
