@@ -3,6 +3,7 @@
 A model's `graph_replay` is True, False or None. None replays where that is likely to pay.
 """
 
+import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -65,8 +66,11 @@ def is_on(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
         reason = f"the {choice.name} back end is running"
     elif not backend.has_attention_kernel(choice.name, device):
         reason = "attention is using torch's kernel"
-    else:
+    elif setting(model) or threading.current_thread() is threading.main_thread():
         return True
+    else:  # During a recording, another thread's random draw or wait for the card would fail.
+        say(model, "is off outside the main thread, unless it is set to True")
+        return False
     if setting(model):
         say(model, f"has no effect, because {reason}")
     return False

@@ -19,6 +19,9 @@ from minbert_fast.encoder.snapshot import Snapshot
 from minbert_fast.ops import modes, torch_internals
 from minbert_fast.ops.recording import Recorder
 
+# One for all models, as no graph may be replayed or recorded while another is recorded.
+_lock = threading.Lock()
+
 
 class Call:
     """A batch, rounded up, and all else that a pass over it depends on."""
@@ -82,7 +85,7 @@ class Replays:
     """The graphs of weights that lie in one place. Each replay overwrites all of their memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self.recorder, self._lock = Recorder(device), threading.Lock()
+        self.recorder = Recorder(device)
         self._passes: dict[Hashable, _Passes] = {}
         self._holder: object = None  # The ticket of the call whose activations are there.
 
@@ -90,7 +93,7 @@ class Replays:
         return call.key in self._passes
 
     def encode(self, call: Call) -> Tensor:
-        with self._lock:
+        with _lock:
             if call not in self:
                 self._passes[call.key] = self._record(call)
         if not call.snapshot.learnt:
@@ -98,14 +101,14 @@ class Replays:
         return _Replayed.apply(self, call, *call.snapshot.learnt)
 
     def forward(self, call: Call, ticket: object) -> Tensor:
-        with self._lock:
+        with _lock:
             self._holder = ticket
             return self._replay_forward(call)[: call.wanted].clone()
 
     def backward(self, call: Call, ticket: object, grad: Tensor) -> Sequence[Tensor]:
         backward = self._passes[call.key].backward
         assert backward is not None
-        with self._lock:
+        with _lock:
             if self._holder is not ticket:
                 with call.with_the_same_dropout():
                     self._replay_forward(call)

@@ -298,12 +298,18 @@ def test_long_batches_of_many_sizes_in_bf16(family):
 
 
 @pytest.mark.gpu
-def test_threads_share_a_model(recorded):
+@pytest.mark.parametrize(("setting", "shapes"), [(True, 3), (None, 0)])
+def test_threads_share_a_model(recorded, caplog, setting, shapes):
     models, batches = [x.eval() for x in pair()], [SHORT, LONGER, ALSO_SHORT, [50] * 9] * 25
+    models[0].graph_replay = setting
+
+    @torch.no_grad()
+    def predict(model, lengths):
+        return states(model, lengths)
+
     with ThreadPoolExecutor(4) as threads:
-        predict = torch.no_grad()(states)
-        assert_alike(models, lambda model: threads.map(lambda x: predict(model, x), batches))
-    assert len(recorded) == 3
+        assert_alike(models, lambda model: threads.map(predict, [model] * 100, batches))
+    assert len(recorded) == shapes and ("outside the main thread" in caplog.text) == (not setting)
 
 
 @pytest.mark.gpu
