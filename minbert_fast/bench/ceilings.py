@@ -45,7 +45,7 @@ def _arithmetic(setup: Setup, is_int8: bool) -> tuple[float, Work]:
         spin = unit.library().minbert_spin_dot_products
         work = partial(spin, side * torch.get_num_threads())
         return work(), work
-    a, b, out = torch.randn(3, side, side).to(setup.device, setup.dtype)
+    a, b, out = torch.randn(3, side, side, device=setup.device).to(setup.dtype)
     return 2 * side**3, partial(torch.mm, a, b, out=out)
 
 
