@@ -30,11 +30,14 @@ class Saved(NamedTuple, Generic[Spec]):
     readings: tuple[Spec, ...] = ()  # Of a stock classifier: the tasks that its one head can serve.
 
     def for_export(self, spec: Spec, task: str) -> "Saved[Spec]":
-        """With transformers' own encoder and tokenizer, and that spec. It shares the weights."""
+        """With transformers' own encoder and tokenizer, and that spec, on the host. It shares
+        the weights that are there already."""
         model, tokenizer = self.model.unfrozen_twin(), self.tokenizer
         model.specs = model.specs | {task: spec}
         if isinstance(model.bert, BareEncoder):
             model.bert, tokenizer = model.bert.as_stock(), tokenizer.as_stock()
+        if model.device.type != "cpu":
+            model = copy.deepcopy(model).cpu()
         return self._replace(model=model, tokenizer=tokenizer)
 
 

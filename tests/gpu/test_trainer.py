@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from minbert_fast import Predictor
+from minbert_fast import Predictor, train
 from minbert_fast.errors import FallbackWarning, InputError
 from minbert_fast.model.multitask import MultitaskModel
 from minbert_fast.ops import recording
@@ -158,6 +158,33 @@ def test_a_predictor_takes_the_gpu_and_answers_as_on_the_host(on_gpu, brief):
     on_host = Predictor(folder, device="cpu")
     assert found[0] == pytest.approx(on_host.embed(texts), abs=1e-5)
     assert list(found[1]) == list(on_host.predict(texts, task="sst"))
+
+
+def exported(predictor, folder, form):
+    predictor.export(folder, format=form)
+    return (folder / {"stock": "model.safetensors", "onnx": "model.onnx"}[form]).read_bytes()
+
+
+@pytest.fixture
+def several_labels(tiny_bert, tmp_path, monkeypatch):
+    rows = [{"text": "a film", "label": ["a", "b"]}, {"text": "no", "label": ["a"]}] * 8
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    train(rows, dev=rows, model=tiny_bert, max_steps=1, output=tmp_path / "run")
+    return tmp_path / "run" / "model"
+
+
+def test_a_predictor_on_a_gpu_exports_as_on_the_host(on_gpu, several_labels, tmp_path):
+    expected = exported(Predictor(several_labels, device="cpu"), tmp_path / "host", "stock")
+    with on_gpu():
+        predictor = Predictor(several_labels)
+        assert exported(predictor, tmp_path / "card", "stock") == expected
+        assert predictor._runner.model.device.type == "cuda"
+
+
+@pytest.mark.gpu
+def test_a_predictor_on_a_gpu_exports_to_onnx(several_labels, tmp_path):
+    needs.package("onnxscript")
+    assert exported(Predictor(several_labels), tmp_path / "graph", "onnx")  # It checks itself.
 
 
 def test_with_offload_the_first_line_names_the_hosts_optimizer(zero_on_gpu, brief, capsys):

@@ -75,7 +75,7 @@ def test_its_layers_train_and_are_exported(train, source, tmp_path, config):
     exec(model.export(tmp_path / "stock"), names := {})
     exported = names["model"]
     assert exported.max_seq_length == 16 and exported.prompts["query"] == "is a "
-    assert not torch.equal(exported[2].linear.weight, stock[2].linear.weight)
+    assert not torch.equal(exported[2].linear.weight.cpu(), stock[2].linear.weight.cpu())
     np.testing.assert_allclose(exported.encode(TEXTS), model.embed(TEXTS), **CLOSE)
     (ours,) = model.predict([("How do I swim?", "How can I learn to swim?")])
     assert names["prediction"] == pytest.approx(ours, rel=1e-3)
