@@ -5,8 +5,9 @@ NATIVE_SOURCES := $(wildcard csrc/*/*)
 
 export PATH := $(VENV)/bin:$(PATH)
 
-# Two workers, each with whole files, as a file's tests share their fixtures.
-PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+# Two workers, each with whole files, as a file's tests share their fixtures. Many tests are about
+# the CPU, so a GPU is hidden from them; gpu-check tests that.
+PYTEST := CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install train test test-quick lint bench gpu-check
 

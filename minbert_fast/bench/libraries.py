@@ -21,7 +21,9 @@ _ENCODERS = {"bert-base": ({}, 10), "MiniLM-L6": (_MINILM, 32)}
 
 
 def cases(setup: Setup) -> Iterator[Case]:
-    contests = [("Trainer", "Trainer", partial(_trainer, setup), SST.batches(3))]
+    # Each turn starts a Trainer's run, which takes as long as several steps do on a GPU.
+    steps = 50 if setup.device.type == "cuda" else 3
+    contests = [("Trainer", "Trainer", partial(_trainer, setup), SST.batches(steps))]
     for name, (sizes, count) in _ENCODERS.items():
         encode = partial(_encode, setup, {} if setup.size == "tiny" else sizes)
         contests.append((f"encode, {name}", "SentenceTransformer", encode, SST.batches(count)))

@@ -47,8 +47,8 @@ class Loop:
             mask = torch.arange(int(batch.max())) < batch[:, None]
             ids = torch.randint(1, config.vocab_size, mask.shape) * mask
             labels = torch.randint(CLASSES, batch.shape)
-            # Each model gets its mask where it reads it.
-            mask = mask if self._is_ours else mask.to(setup.device)
+            # Each model gets its mask where it reads it. A stock classifier's head may pool by it.
+            mask = mask if self._is_ours and is_bare else mask.to(setup.device)
             self._batches.append((ids.to(setup.device), mask, labels.to(setup.device)))
 
     def __call__(self) -> None:
