@@ -101,7 +101,7 @@ def _is_defined_as(function: Any, module: str, name: str) -> bool:
     # transformers also wraps some of its methods with the package `kernels`.
     is_wrapper = home.startswith(("transformers.", "kernels."))
     # Its earlier releases put `torch.no_grad` around the angles, which have no gradient anyway.
-    is_wrapper |= home == "torch.utils._contextlib" and name.endswith("RotaryEmbedding.forward")
+    is_wrapper |= home == torch_internals.DECORATORS and name.endswith("RotaryEmbedding.forward")
     if is_wrapper and hasattr(function, "__wrapped__"):
         return _is_defined_as(function.__wrapped__, module, name)
     return home.startswith(module) and function.__code__.co_qualname == name

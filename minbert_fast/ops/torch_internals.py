@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+DECORATORS = "torch.utils._contextlib"  # The home of what `@torch.no_grad()` makes.
 _OMP_PAUSE_SOFT = 1
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
