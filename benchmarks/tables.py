@@ -48,20 +48,22 @@ def _table(names: list[str]) -> str:
 def _rows(path: Path) -> Rows:
     if path.suffix == ".csv":
         return list(csv.reader(path.read_text().splitlines()))
-    duels = [_comparison(duel) for duel in json.loads(path.read_bytes())["comparisons"]]
+    content = json.loads(path.read_bytes())
+    duels = [_comparison(x, bool(content["hardware"].get("gpu"))) for x in content["comparisons"]]
     return [list(duels[0]), *(list(duel.values()) for duel in duels)]
 
 
-def _comparison(duel: dict[str, Any]) -> dict[str, str]:
+def _comparison(duel: dict[str, Any], on_gpu: bool) -> dict[str, str]:
     sides, ratios = (duel["ours"], duel["theirs"]), duel["ratios"]
     seconds = [median(side["seconds"]) for side in sides]
     cells = {"Case": duel["case"], "Peer": duel["peer"]}
     if duel["tokens"]:
         cells["Tokens a second"] = " / ".join(f"{duel['tokens'] / x:,.0f}" for x in seconds)
     else:
-        cells["ms"] = " / ".join(f"{1000 * x:.2f}" for x in seconds)
+        cells["ms"] = " / ".join(f"{1000 * x:.{3 if on_gpu else 2}f}" for x in seconds)
     cells["Times faster"] = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    if ceiling := duel["ceiling_seconds"].get("arithmetic"):
+    # A GPU's tables mix cases with and without one.
+    if not on_gpu and (ceiling := duel["ceiling_seconds"].get("arithmetic")):
         cells["Our share of the peak"] = f"{median(ceiling) / seconds[0]:.0%}"
     if duel["tokens"]:
         cells["Peak GiB"] = " / ".join(f"{side['peak_gib']:.2f}" for side in sides)
