@@ -49,7 +49,7 @@ def pass_over(encoder: Encoder, reason: str) -> None:
     """For a call that no graph can hold."""
     words = encoder.words.weight
     if not torch.compiler.is_compiling() and is_on(encoder.module, words.device, words.dtype):
-        say(encoder.module, f"has no effect, because {reason}")
+        _say_why_not(encoder.module, reason)
 
 
 def setting(model: nn.Module) -> bool | None:
@@ -69,16 +69,20 @@ def is_on(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
     elif setting(model) or threading.current_thread() is threading.main_thread():
         return True
     else:  # During a recording, another thread's random draw or wait for the card would fail.
-        say(model, "is off outside the main thread, unless it is set to True")
+        say(model, "graph_replay is off outside the main thread, unless it is set to True")
         return False
     if setting(model):
-        say(model, f"has no effect, because {reason}")
+        _say_why_not(model, reason)
     return False
 
 
-def say(model: nn.Module, what: str) -> None:
+def say(model: nn.Module, message: str) -> None:
     """A warning only if graphs were asked for, as a program may turn those into errors."""
-    (warn_fallback if setting(model) else log_once)(f"graph_replay {what}")
+    (warn_fallback if setting(model) else log_once)(message)
+
+
+def _say_why_not(model: nn.Module, reason: str) -> None:
+    say(model, f"graph_replay has no effect, because {reason}")
 
 
 def most_tokens(model: Any, device: torch.device, dtype: torch.dtype) -> int:
@@ -98,12 +102,13 @@ def _replayed(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None) -> Te
     if device.type == "cuda" and torch.is_autocast_enabled("cuda") and dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cuda")
     if not is_on(model, device, dtype):
-        release(model)
+        if device.type != "cuda" or setting(model) is not None:  # Not just for another thread.
+            release(model)
         return None
     if not tokens.packing.tokens or encoder.layers[0].is_int8:
         return None
     if reason := _call_reason(encoder, tokens) or (snapshot := Snapshot(encoder)).unfit_reason:
-        say(model, f"has no effect, because {reason}")
+        _say_why_not(model, reason)
         return None
     kept = _kept.get(model)
     if kept is None or kept.memory != snapshot.memory:
@@ -111,13 +116,13 @@ def _replayed(encoder: Encoder, tokens: PackedTokens, rows: Tensor | None) -> Te
         limit = most_tokens(model, device, dtype)
         kept = _kept[model] = _Kept(Replays(device), snapshot.memory, limit, moves)
     if kept.moves > _MOST_MOVES:
-        say(model, "has no effect, because the weights keep moving in memory")
+        _say_why_not(model, "the weights keep moving in memory")
         return None
     if not setting(model) and tokens.packing.tokens > kept.most_tokens:
         return None
     call, recorder = Call(snapshot, tokens, rows), kept.replays.recorder
     if call not in kept.replays and (reason := recorder.full_reason(not setting(model))):
-        say(model, f"has no effect, because {reason}")
+        _say_why_not(model, reason)
         return None
     return kept.replays.encode(call)
 

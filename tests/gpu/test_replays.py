@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -212,6 +213,18 @@ def test_copies_and_pickles_leave_the_graphs_behind(on_gpu):
         del model
         gc.collect()
         assert len(graphs._kept) <= count
+
+
+def test_a_call_on_another_thread_keeps_the_graphs_and_false_frees_them(on_gpu, monkeypatch):
+    with on_gpu():
+        model = pair()[0]
+        loss(model, SHORT)
+        monkeypatch.setattr(graphs, "threading", Mock())  # No thread is then the main one.
+        loss(model, SHORT)
+        assert model in graphs._kept
+        model.graph_replay = False
+        loss(model, SHORT)
+        assert model not in graphs._kept
 
 
 def with_lora(model):

@@ -22,6 +22,8 @@ from minbert_fast.training.engines import optimizing
 from minbert_fast.training.engines.engine import PRECISIONS, Setup, Share, Terms
 from minbert_fast.training.engines.state import state_of
 
+_ONLY_THE_ENCODER = "graph_replay replays only the encoder, because {}"
+
 
 @dataclass(frozen=True)
 class _Graph:
@@ -87,7 +89,7 @@ class Replayer:
         key = fixed.key, *(each.shape for each in fixed.inputs)
         if key not in self._graphs:
             if reason := self._recorder.full_reason(spares_memory=not self._is_asked_for):
-                graphs.say(self._model.bert, f"replays only the encoder, because {reason}")
+                graphs.say(self._model.bert, _ONLY_THE_ENCODER.format(reason))
                 return None
             self._graphs[key] = self._record(fixed, modules)
         graph = self._graphs[key]
@@ -152,4 +154,4 @@ class Replayer:
 
 def _warn_if_asked_for(model: MultitaskModel, reason: str) -> None:
     if graphs.setting(model.bert):
-        warn_fallback(f"graph_replay replays only the encoder, because {reason}")
+        warn_fallback(_ONLY_THE_ENCODER.format(reason))
