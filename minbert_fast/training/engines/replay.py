@@ -14,6 +14,7 @@ from minbert_fast.errors import warn_fallback
 from minbert_fast.families import view
 from minbert_fast.model.fixed import Fixed
 from minbert_fast.model.multitask import MultitaskModel
+from minbert_fast.ops import native
 from minbert_fast.ops.recording import Recorder
 from minbert_fast.optim import tables
 from minbert_fast.optim.adamw import FusedAdamW
@@ -120,6 +121,9 @@ class Replayer:
         launch = partial(self._launch, fixed, inputs, table, modules)
         with self._recorder.rehearsed(launch):  # That also creates the moments.
             recording, (loss_and_norm, groups, updates) = self._recorder.record(launch)
+        for update in updates:
+            for tensor in (update.param, update.grad):
+                native.pointer(tensor, tensor.dtype)  # It refuses what a kernel cannot read.
         # Only now are the gradients' addresses known.
         table[: len(updates)].copy_(tables.describe(updates, groups))
         counts = [update.state["step"] for update in updates]
