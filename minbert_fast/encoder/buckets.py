@@ -7,13 +7,14 @@ from torch import Tensor
 
 from minbert_fast.encoder.packed import PackedTokens
 from minbert_fast.ops import Packing
+from minbert_fast.ops.rows import power_of_two
 
 _FEWEST_TOKENS, _FEWEST_SEQUENCES = 64, 8
 _PER_DOUBLING = 4
 
 
 def rounded(count: int, least: int = _FEWEST_SEQUENCES) -> int:
-    step = _power_of_two(max(count, least)) // (2 * _PER_DOUBLING)
+    step = power_of_two(max(count, least)) // (2 * _PER_DOUBLING)
     return max(count + -count % step, least)
 
 
@@ -25,7 +26,7 @@ def filled_packing(lengths: Sequence[int]) -> Packing:
     fillers = rounded(len(lengths) + len(lengths) // _PER_DOUBLING + 1) - len(lengths)
     share, rest = divmod(spare, fillers)
     packing = Packing([*lengths, *(share + (index < rest) for index in range(fillers))])
-    packing.max_length = _power_of_two(max(_FEWEST_TOKENS, *lengths))
+    packing.max_length = power_of_two(max(_FEWEST_TOKENS, *lengths))
     return packing
 
 
@@ -39,7 +40,3 @@ def filled(tokens: PackedTokens) -> PackedTokens:
 
 def padded(values: Tensor, count: int) -> Tensor:
     return F.pad(values.long(), (0, count - values.shape[0]))
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

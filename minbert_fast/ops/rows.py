@@ -37,11 +37,20 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+# Triton's own two take several microseconds a call, as they also serve within kernels.
+def parts(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def chunk_sums(backend: str, grad: Tensor, vectors: int) -> Tensor:
     """Room for each chunk of rows' share of some parameter gradients: [chunks, vectors, width].
 
     Chunks have a fixed size and are added without atomics, so a seed fixes the result.
     """
     rows, width = grad.shape
-    chunks = -(-rows // CHUNK_ROWS[backend])
+    chunks = parts(rows, CHUNK_ROWS[backend])
     return memory.empty(grad, (chunks, vectors, width), torch.float32)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from minbert_fast.ops import backend
+from minbert_fast.ops.rows import parts
 from minbert_fast.optim.update import Update, coefficients_of
 
 COLUMNS = 9
@@ -51,4 +52,4 @@ def launch(
 
 
 def _chunks(update: Update) -> int:
-    return -(-update.param.numel() // backend.kernels(backend.TRITON, "adamw").CHUNK)
+    return parts(update.param.numel(), backend.kernels(backend.TRITON, "adamw").CHUNK)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from minbert_fast.ops import backend
 from minbert_fast.ops.distances import Distances
+from minbert_fast.ops.rows import parts, power_of_two
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch, parts, power_of_two
+from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch
 from minbert_fast.ops.triton.tiles import (
     dot,
     load_grad,

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from minbert_fast.ops import torch_internals
+from minbert_fast.ops.rows import parts
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch, parts
+from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, launch
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,

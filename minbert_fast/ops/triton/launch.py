@@ -19,12 +19,3 @@ def launch(kernel: Any, programs: int, first: Tensor, /, *arguments: Any, **opti
     if programs:
         with torch.cuda.device_of(first):
             kernel[(programs,)](first, *arguments, **options)
-
-
-# Triton's own two take several microseconds a call, as they also serve within kernels.
-def parts(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

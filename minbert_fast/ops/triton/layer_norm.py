@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minbert_fast.ops.rows import parts
 from minbert_fast.ops.triton.dropout import drop, dropout_arguments
-from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch, parts
+from minbert_fast.ops.triton.launch import NO_SPILLS, Pointer, Scalar, launch
 from minbert_fast.ops.triton.rows import (
     CHUNK_ROWS,
     UNSPECIALISED,

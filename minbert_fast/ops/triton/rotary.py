@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minbert_fast.ops.triton.launch import Pointer, Scalar, launch, parts, power_of_two
+from minbert_fast.ops.rows import parts, power_of_two
+from minbert_fast.ops.triton.launch import Pointer, Scalar, launch
 from minbert_fast.ops.triton.rows import load_float, row_numbers
 
 _ROWS = 32

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from minbert_fast.ops import rows
-from minbert_fast.ops.triton.launch import Block, Pointer, Scalar, power_of_two
+from minbert_fast.ops.rows import power_of_two
+from minbert_fast.ops.triton.launch import Block, Pointer, Scalar
 
 CHUNK_ROWS = rows.CHUNK_ROWS["triton"]
 UNSPECIALISED = ["count", "Seed", "threshold"]
