@@ -18,7 +18,11 @@ _ROOT = Path(__file__).parents[1]
 _RESULTS = _ROOT / "benchmarks" / "results"
 # A page asks for a table with a comment that names its files. The table follows on the next line.
 _PLACE = re.compile(r"(<!-- table: (.*?) -->\n)(?:\|.*\n)*")
-_RECIPES = {"best-recipe": "`best.json`: roberta-base", "default-recipe": "`ds.json`: bert-base"}
+_RECIPES = {
+    "best-recipe": "`best.json`: ModernBERT-base",
+    "roberta-recipe": "`roberta.json`: roberta-base",
+    "default-recipe": "`ds.json`: bert-base",
+}
 _OTHER_SYSTEMS = {"Somerville, Pritsky and Huynh": {"sst": 0.524, "quora": 0.882, "sts": 0.876}}
 
 Rows = list[list[str]]

@@ -1,4 +1,4 @@
-"""benchmarks/scores.py, on a tiny run of configs/best.json."""
+"""benchmarks/scores.py, on a tiny run of configs/roberta.json."""
 
 import csv
 import runpy
@@ -22,7 +22,7 @@ SCRIPT = runpy.run_path(str(ROOT / "benchmarks" / "scores.py"))
 def run(tiny_roberta, tmp_path, monkeypatch):
     monkeypatch.setattr("minbert_fast.report.page.write_page", lambda folder: None)
     settings = {"minbert.eval_every": 3, "minbert.checkpoint_every": 3}
-    return Run(tiny_roberta, tmp_path / "run", settings, ROOT / "configs/best.json").train()
+    return Run(tiny_roberta, tmp_path / "run", settings, ROOT / "configs/roberta.json").train()
 
 
 def printed(command, run, capsys):
