@@ -9,6 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from minbert_fast.ops import native
+
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -67,8 +69,14 @@ def build(model: str, folder: Path, calibration: list[str]) -> None:
         raise RuntimeError("ONNX Runtime did not fuse the attention, so it is not at its best")
     fused.save_model_to_file(str(folder / "fp32.onnx"))
     # With the full range, its 16-bit sums saturate on a processor without VNNI.
-    options = {"per_channel": True, "reduce_range": True, "extra_options": {"DefaultTensorType": 1}}
-    quantize_dynamic(folder / "fp32.onnx", folder / "int8.onnx", **options)
+    has_vnni = bool(native.features() & {"avx_vnni", "avx512_vnni"})
+    quantize_dynamic(
+        folder / "fp32.onnx",
+        folder / "int8.onnx",
+        per_channel=True,
+        reduce_range=not has_vnni,
+        extra_options={"DefaultTensorType": 1},
+    )
 
     graph = openvino.convert_model(plain)
     openvino.save_model(graph, folder / "fp32.xml", compress_to_fp16=False)
