@@ -43,10 +43,11 @@ MINBERT_INLINE void add_word(Sums& sums, const int32_t* left, Tile right, int64_
     const Vec word = (Vec)(Ints{} + bits);
 #pragma GCC unroll 6
     for (int s = 0; s < kTileStrips; ++s) {
-      sums[r][s] = add_product(sums[r][s], word, right[s][kHeaderVectors + w]);
+      Sum sum = add_product(sums[r][s], word, right[s][kHeaderVectors + w]);
 #ifdef MINBERT_INT8
-      pin(sums[r][s]);  // Or GCC reorders integer sums, and runs out of registers.
+      pin(sum);  // Or GCC reorders integer sums, and runs out of registers.
 #endif
+      sums[r][s] = sum;
     }
   }
 }
