@@ -20,6 +20,7 @@ _RESULTS = _ROOT / "benchmarks" / "results"
 _PLACE = re.compile(r"(<!-- table: (.*?) -->\n)(?:\|.*\n)*")
 _RECIPES = {
     "best-recipe": "`best.json`: ModernBERT-base",
+    "best-recipe-seed-1": "`best.json`, with seed 1",
     "roberta-recipe": "`roberta.json`: roberta-base",
     "default-recipe": "`ds.json`: bert-base",
 }
