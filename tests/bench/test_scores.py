@@ -21,7 +21,8 @@ SCRIPT = runpy.run_path(str(ROOT / "benchmarks" / "scores.py"))
 @pytest.fixture
 def run(tiny_roberta, tmp_path, monkeypatch):
     monkeypatch.setattr("minbert_fast.report.page.write_page", lambda folder: None)
-    settings = {"minbert.eval_every": 3, "minbert.checkpoint_every": 3}
+    # In fp32 on every processor, as the run's own predictions are compared with Predictor's.
+    settings = {"bf16.enabled": False, "minbert.eval_every": 3, "minbert.checkpoint_every": 3}
     return Run(tiny_roberta, tmp_path / "run", settings, ROOT / "configs/roberta.json").train()
 
 
@@ -45,7 +46,7 @@ def test_the_variants_are_what_their_names_say(run, tmp_path, capsys):
     model, dev = Predictor(run.output / "model"), read_predictions(run.output)["sts"]
     orders = [model.predict([pair[::way] for pair in dev.texts], "sts") for way in (1, -1)]
     found = SCRIPT["_in_both_orders"](model, dev).predictions
-    np.testing.assert_allclose(found, np.mean(orders, 0), atol=1e-4)
+    np.testing.assert_allclose(found, np.mean(orders, 0), atol=1e-5)
 
     SCRIPT["_write_mean"](run.output / "model", [*run.output.glob("checkpoints/*")], tmp_path / "m")
     first, second = run.weights_after(3), run.weights_after(6)
