@@ -1,7 +1,6 @@
 """The optimizer's torch face: arguments, state and the order of a step."""
 
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -106,18 +105,21 @@ class FusedAdamW(torch.optim.AdamW):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a `torch.optim.AdamW`."""
         loaded: dict[str, Any] = {}
+
+        def set_aside(_: Any, final: dict[str, Any]) -> dict[str, Any]:
+            loaded.update(final)
+            return _without_state_tensors(final)
+
         # Hooks, so that this sees what the user's pre-hooks return, and their post-hooks see this.
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: loaded.update(final)),
-            self.register_load_state_dict_post_hook(lambda _: self._unround(loaded), prepend=True),
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _unround(self, state_dict: dict[str, Any]) -> None:
-        """torch has cast the state to each parameter's dtype, which rounds an fp32 master."""
+    def _restore(self, state_dict: dict[str, Any]) -> None:
         self._fill_groups()
-        keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
-        params = chain.from_iterable(group["params"] for group in self.param_groups)
+        keys, params = _members(state_dict["param_groups"]), _members(self.param_groups)
         for key, param in zip(keys, params, strict=True):
             for name, saved in state_dict["state"].get(key, {}).items():
                 if name == "step":
@@ -143,8 +145,7 @@ class FusedAdamW(torch.optim.AdamW):
             raise ValueError(f"max_grad_norm covers all groups, so they must agree; got {limits}")
         limit = limits.pop()
         if limit is not None:
-            params = [param for group in self.param_groups for param in group["params"]]
-            sharding.refuse_shards(params, self._registered)
+            sharding.refuse_shards(_members(self.param_groups), self._registered)
         return limit
 
     def _checked_state(
@@ -170,6 +171,19 @@ class FusedAdamW(torch.optim.AdamW):
                     f"{list(tensor.shape)} on {tensor.device}"
                 )
         return state
+
+
+def _members(groups: list[dict[str, Any]]) -> list[Any]:
+    """Their parameters or, in a state dict, the keys that stand for those."""
+    return [member for group in groups for member in group["params"]]
+
+
+def _without_state_tensors(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """torch would cast them to each parameter's dtype, which rounds an fp32 master."""
+    state = dict(state_dict["state"])
+    for key in state.keys() & _members(state_dict["param_groups"]):
+        state[key] = {name: x for name, x in state[key].items() if name not in STATE_TENSORS}
+    return state_dict | {"state": state}
 
 
 def _step_count(steps: float) -> Tensor:

@@ -115,6 +115,7 @@ def test_a_weight_set_from_outside_replaces_its_master(target):
     assert master.tolist() == pytest.approx([7.999] * 20)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_state_round_trips_exactly(target):
     def step(params, optimizer, seed):
         torch.manual_seed(seed)
