@@ -16,11 +16,9 @@ UNSPECIALISED = ["count", "Seed", "threshold"]
 def tiling(width: int, elements: int = 1024) -> dict[str, int]:
     """Launch options for tiles of about so many elements."""
     columns = max(256, power_of_two(width))
-    return {
-        "ROWS": max(1, min(elements // columns, 4)),
-        "COLUMNS": columns,
-        "num_warps": max(4, columns // 512),
-    }
+    count = max(1, min(elements // columns, 4))
+    # At most 16 elements for each thread, whose registers would otherwise spill.
+    return {"ROWS": count, "COLUMNS": columns, "num_warps": max(4, count * columns // 512)}
 
 
 @triton.jit
