@@ -1,4 +1,3 @@
-PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 INSTALLED := $(VENV)/.installed
 NATIVE_SOURCES := $(wildcard csrc/*/*)
@@ -28,7 +27,7 @@ bench: install
 
 # Without a .venv it takes the Python that it finds, so that it needs no network.
 gpu-check: $(if $(wildcard $(INSTALLED)),install)
-	$(if $(wildcard $(INSTALLED)),$(VENV)/bin/python,$(PYTHON)) benchmarks/gpu_check.py
+	$(if $(wildcard $(INSTALLED)),$(VENV)/bin/python,$(or $(PYTHON),python3)) benchmarks/gpu_check.py
 
 lint: install
 	$(VENV)/bin/ruff check .
@@ -36,8 +35,8 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES) tests/ops/emulated/*
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
+$(INSTALLED): .python-version pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
 	rm -rf minbert_fast/lib  # gpu-check's libraries would hide the new ones.
-	$(PYTHON) -m venv $(VENV)
+	$(or $(PYTHON),python$(shell cat .python-version)) -m venv $(VENV)
 	$(VENV)/bin/pip install --editable ".[dev]"
 	touch $@

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from minbert_fast.kinds.one_label.losses import LOSSES, CrossEntropy, Loss, SquaredError
 from minbert_fast.model.heads import HEADS, Head, Layers
@@ -10,15 +10,14 @@ from minbert_fast.model.multitask import is_built_in
 
 __all__ = ["CrossEntropy", "Head", "Layers", "Loss", "SquaredError", "main", "register"]
 
-_Part = TypeVar("_Part", bound=type)
 # These were free in an earlier release, so a program may have its own part of that name.
 _LATER_NAMES = ("scaled-cosine", "soft-cross-entropy")
 
 
-def register(name: str) -> Callable[[_Part], _Part]:
+def register[Part: type](name: str) -> Callable[[Part], Part]:
     """A class decorator. Settings can then name the head or the loss."""
 
-    def add(part: _Part) -> _Part:
+    def add(part: Part) -> Part:
         if not issubclass(part, Head | Loss):
             raise TypeError(f"{part.__name__} is neither a Head nor a Loss")
         table: dict[str, Any] = HEADS if issubclass(part, Head) else LOSSES

@@ -5,12 +5,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-Row = TypeVar("Row")
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -29,7 +26,7 @@ def _console(visible: bool = True) -> Console:
     )
 
 
-def counting(rows: Iterable[Row], visible: bool = True) -> Iterator[Row]:
+def counting[Row](rows: Iterable[Row], visible: bool = True) -> Iterator[Row]:
     """Shows how many have passed, if there is a terminal."""
     if not (visible and (console := _console()).is_terminal):
         yield from rows

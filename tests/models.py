@@ -13,6 +13,9 @@ REAL_DATA = ROOT.parent / "shared" / "data"
 SAMPLE = ROOT / "minbert_fast" / "course" / "sample"
 BERT_BASE = "google-bert/bert-base-uncased"
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"
+)
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason="../shared/data is absent")
 
 

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import TypeVar
 
 import numpy as np
-
-_Column = TypeVar("_Column")
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def join(parts: Sequence[Sequences]) -> Sequences:
     )
 
 
-def column_groups(columns: list[_Column], separate: bool) -> list[list[_Column]]:
+def column_groups[Column](columns: list[Column], separate: bool) -> list[list[Column]]:
     """The columns of each of a head's inputs: one input for each text, or one for them all."""
     return [[column] for column in columns] if separate else [columns]
 

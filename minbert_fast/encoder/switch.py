@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,8 +22,6 @@ from minbert_fast.encoder.promise import PROMISE, Promise
 from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.families.views import INT8
 from minbert_fast.ops._linear import check_int8_runs
-
-Model = TypeVar("Model")
 
 _UNLABELLED = -100
 
@@ -38,7 +36,7 @@ class _Role(Enum):
 _HEADS = (_Role.SENTENCE_HEAD, _Role.TOKEN_HEAD)
 
 
-def accelerate(
+def accelerate[Model](
     model: Model,
     *,
     exact_padding: bool | None = None,
@@ -90,7 +88,7 @@ def accelerate(
     return model
 
 
-def restore(model: Model) -> Model:
+def restore[Model](model: Model) -> Model:
     """Undoes `accelerate`, in place, and returns `model`."""
     for module in _root(model).modules():
         vars(module).pop(INT8, None)

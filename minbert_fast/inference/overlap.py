@@ -3,21 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Prepared = TypeVar("Prepared")
 
 _CHUNK = 512
 
 
-def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+def chunks[Item](items: Iterable[Item]) -> Iterator[list[Item]]:
     rest = iter(items)
     while chunk := list(islice(rest, _CHUNK)):
         yield chunk
 
 
-def prepared(
+def prepared[Item, Prepared](
     parts: Iterable[list[Item]], prepare: Callable[[list[Item]], Prepared]
 ) -> Iterator[tuple[list[Item], Prepared]]:
     """Only `prepare` runs on another thread, as a user's iterator may belong to its own."""

@@ -19,7 +19,7 @@ from minbert_fast.data.wording import Wording
 from minbert_fast.encoder.grouped import stock_note
 from minbert_fast.errors import InputError, warn_fallback
 from minbert_fast.inference.loading import load_model
-from minbert_fast.inference.overlap import Item, chunks, prepared
+from minbert_fast.inference.overlap import chunks, prepared
 from minbert_fast.kinds.baseline import best_constant, scores_of
 from minbert_fast.kinds.head import Encoded, HeadSpec, Model
 from minbert_fast.kinds.kind import Task
@@ -154,14 +154,14 @@ class Runner:
             tokeniser.max_length,
         )
 
-    def vectors(
+    def vectors[Item](
         self, embedder: Embedder, parts: Iterable[list[Item]], select: Selection = list
     ) -> Iterator[tuple[list[Item], np.ndarray]]:
         for part, encoded in prepared(parts, lambda x: self._encoded(select(x), embedder.encode)):
             found = [self.infer(embedder.compute, x).numpy() for x in self._in_batches(encoded)]
             yield part, np.concatenate(found)
 
-    def answers(
+    def answers[Item](
         self, task: str, parts: Iterable[list[Item]], select: Selection = list
     ) -> Iterator[tuple[list[Item], Answers]]:
         spec, kind = self.spec(task), self.task(task).kind

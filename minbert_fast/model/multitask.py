@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -51,9 +51,6 @@ class HeadRecipe(Protocol):
     def stored(self) -> dict[str, Any]: ...
 
 
-Spec = TypeVar("Spec", bound=HeadRecipe)
-
-
 class WordPredictor(nn.Module):
     """BERT's masked-language-model head. Its output matrix is the encoder's word table."""
 
@@ -65,7 +62,7 @@ class WordPredictor(nn.Module):
         return linear(self.transform(states), [word_table], [self.bias]).float()
 
 
-class MultitaskModel(nn.Module, Generic[Spec]):
+class MultitaskModel[Spec: HeadRecipe](nn.Module):
     _frozen: frozen.FrozenEncoder | None = None
 
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,10 +13,8 @@ from minbert_fast.model.bare.encoder import BareEncoder
 from minbert_fast.model.bare.tokenizer import BareTokenizer
 from minbert_fast.model.files import loading
 
-Opened = TypeVar("Opened")
 
-
-def opened(
+def opened[Opened](
     name: str | Path, trusts_code: bool, finish: Callable[[Any, Any], Opened], **options: Any
 ) -> Opened:
     """What `finish` makes of the encoder and the tokenizer. It may raise `Unrecognised` for bare

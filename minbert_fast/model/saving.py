@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors.torch import load_file, save_file
 
@@ -12,7 +12,7 @@ from minbert_fast import families
 from minbert_fast.errors import InputError, first_line
 from minbert_fast.model.bare.encoder import BareEncoder
 from minbert_fast.model.files import DESCRIPTION, HEADS_FILE, write_json
-from minbert_fast.model.multitask import MultitaskModel, Spec
+from minbert_fast.model.multitask import HeadRecipe, MultitaskModel
 from minbert_fast.model.opening import opened
 from minbert_fast.model.pooling import SENTENCE
 from minbert_fast.model.sentence_files import write_modules
@@ -22,7 +22,7 @@ from minbert_fast.storing import share_weights
 FORMAT_VERSION = 3
 
 
-class Saved(NamedTuple, Generic[Spec]):
+class Saved[Spec: HeadRecipe](NamedTuple):
     model: MultitaskModel[Spec]
     tokenizer: Any
     max_length: int
@@ -77,7 +77,7 @@ def save_stock(model: Any, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def read_model(
+def read_model[Spec: HeadRecipe](
     folder: Path, read_spec: Callable[[str, dict[str, Any]], Spec], trusts_code: bool = False
 ) -> Saved[Spec]:
     if not folder.is_dir():
@@ -105,7 +105,7 @@ def read_model(
     return opened(folder, trusts_code, with_heads, use_safetensors=True)
 
 
-def read_description(
+def read_description[Spec: HeadRecipe](
     path: Path, read_spec: Callable[[str, dict[str, Any]], Spec]
 ) -> tuple[dict[str, Spec], int, dict[str, Any] | None]:
     """The heads, the length limit and the origin."""

@@ -3,11 +3,8 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
-
-Result = TypeVar("Result")
 
 MOST_GRAPHS = 256  # Each takes memory, and time to record.
 _MOST_OF_THE_CARD = 1 / 4
@@ -44,7 +41,7 @@ class Recorder:
             work()
             yield
 
-    def record(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    def record[Result](self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # Freeing another graph would spoil this one.
         try:

@@ -4,21 +4,19 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 DECORATORS = "torch.utils._contextlib"  # The home of what `@torch.no_grad()` makes.
 _OMP_PAUSE_SOFT = 1
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def constant_result(function: _Function) -> _Function:
+def constant_result[Function: Callable[..., Any]](function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, whose imports take as long as torch's."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -65,12 +65,12 @@ class Contrasting(OfVectors):
         own, keys = np.cumsum(counts) - counts, self._keys[self._of(rows)]
         is_known = np.array([np.isin(keys, self._relevant[x]) for x in self._askers[rows]])
         is_known[np.arange(len(rows)), own] = False
-        hidden, own = (
+        hidden, targets = (
             torch.from_numpy(x).to(queries.device, non_blocking=True) for x in (is_known, own)
         )
         with torch.autocast(queries.device.type, enabled=False):  # 16 bits would blur the cosines.
             logits = self._scale * queries @ documents.T
-        return F.cross_entropy(logits.masked_fill(hidden, -torch.inf), own)
+        return F.cross_entropy(logits.masked_fill(hidden, -torch.inf), targets)
 
     def _of(self, rows: np.ndarray) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(self._documents_of[row] for row in rows)])

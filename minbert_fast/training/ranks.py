@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ from torch import Tensor
 from minbert_fast.errors import InputError
 from minbert_fast.ops.cards import default_device
 from minbert_fast.training.stopping import Stopped
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Ranks:
             dist.broadcast(tensor := tensor.to(self.device), 0)
         return tensor
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         """Every rank's, in their order."""
         values = [value] * self.count
         if self.count > 1:
@@ -93,7 +91,7 @@ class Ranks:
             return int(box)
         return value
 
-    def on_first(self, action: Callable[[], Result]) -> Result:
+    def on_first[Result](self, action: Callable[[], Result]) -> Result:
         """The first rank acts. Every rank gets its result, or its InputError."""
         box: list[Any] = [None]
         try:

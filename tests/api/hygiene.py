@@ -1,6 +1,7 @@
 """Trains twice in a fresh process, and prints whatever that changed about the process."""
 
 import ctypes
+import inspect
 import json
 import os
 import random
@@ -30,6 +31,14 @@ def big_blocks_are_mapped():
     return libc.mallinfo().n[3] > before and block is not None
 
 
+def module_init():
+    """Without the wrapper that any use of `torch.compile` adds, as in DeepSpeed's import."""
+    init = torch.nn.Module.__init__
+    if init.__module__ == "torch._dynamo.mutation_guard":
+        return inspect.getclosurevars(init).nonlocals["init"]
+    return init
+
+
 def state(folder):
     return {
         "environment": dict(os.environ),
@@ -40,7 +49,7 @@ def state(folder):
         "torch's generator": torch.get_rng_state().tolist(),
         "other generators": [random.getstate(), np.random.get_state()[1].tolist()],
         "gradients": torch.is_grad_enabled(),
-        "torch's functions": [torch.nn.functional.linear, torch.empty, torch.nn.Module.__init__],
+        "torch's functions": [torch.nn.functional.linear, torch.empty, module_init()],
         "malloc": big_blocks_are_mapped(),
         "process group": torch.distributed.is_initialized(),
         "excepthook": repr(sys.excepthook),

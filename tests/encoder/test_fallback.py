@@ -14,7 +14,7 @@ from transformers.models.bert import modeling_bert as bert
 from minbert_fast import FallbackWarning, accelerate
 from minbert_fast.errors import warn_fallback
 from tests.encoder.pairs import TOLERANCE, assert_agree, batch, tiny_pair
-from tests.models import tiny_config
+from tests.models import needs_torchscript, tiny_config
 
 MASK, EAGER = [[1, 1, 0], [1, 1, 1]], {"attn_implementation": "eager"}
 
@@ -146,7 +146,9 @@ def test_the_packed_path_returns_after_a_stock_call():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
-@pytest.mark.parametrize("tracer", ["fullgraph", "export", "jit"])
+@pytest.mark.parametrize(
+    "tracer", ["fullgraph", "export", pytest.param("jit", marks=needs_torchscript)]
+)
 @pytest.mark.slow
 def test_a_whole_trace_serves_other_masks(tracer):
     ours, stock = tiny_pair(tiny_config(return_dict=False, **EAGER))

@@ -24,7 +24,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", SHARED_M
 def compiled(request):
     def compile_all(architecture):
         output = subprocess.check_output(
-            [sys.executable, "-m", "tests.ops.compile_for_gpu", str(architecture)],
+            [
+                sys.executable,
+                "-Werror::UserWarning",
+                "-m",
+                "tests.ops.compile_for_gpu",
+                str(architecture),
+            ],
             env=os.environ | {"TRITON_INTERPRET": "0"},
             cwd=request.config.rootpath,
         )

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from minbert_fast import FallbackWarning, FusedLayerNorm
-from tests.models import randomised
+from tests.models import needs_torchscript, randomised
 
 
 @pytest.mark.parametrize("is_affine", [True, False])
@@ -48,8 +48,8 @@ def test_past_the_kernels_width_it_says_that_torch_computes_it(as_on_a_gpu):
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model[0]),

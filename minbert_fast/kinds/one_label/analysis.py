@@ -65,7 +65,7 @@ def class_table(outcome: Outcome, names: Sequence[str]) -> Table:
         return names[place], f"{recall.totals[place]:,}", *shares, usual
 
     header = "Class", "Examples", "Precision", "Recall", "F1", "Most often taken for"
-    return Table("By class", note, header, list(map(row, listed[:_CLASSES_LISTED])))
+    return Table("By class", note, header, list(map(row, listed[:_CLASSES_LISTED].tolist())))
 
 
 def precision_recall(

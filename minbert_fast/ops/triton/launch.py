@@ -6,6 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+# Triton reads its kernels' annotations, so they stay classes.
+# ruff: noqa: UP040
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
@@ -18,4 +20,5 @@ def launch(kernel: Any, programs: int, first: Tensor, /, *arguments: Any, **opti
     """Triton launches on the current device, which need not be the tensors'."""
     if programs:
         with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *arguments, **options)
+            # Unless it is told, Triton warns that it will stop fusing multiplies and adds.
+            kernel[(programs,)](first, *arguments, enable_fp_fusion=True, **options)
