@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-# Triton reads its kernels' annotations, so they stay classes.
+# Triton 3.6 refuses an alias from a `type` statement in a kernel's annotations.
 # ruff: noqa: UP040
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
